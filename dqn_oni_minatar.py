@@ -1,0 +1,779 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "filelock==4.7.0", "gymnasium==1.4.0", "minatar==1.0.15", "numpy==2.4.6", "pillow==13.0.0",
+#     "psutil==7.2.2", "tensorboard==2.22.0", "torch==2.13.0", "tqdm==4.70.2", "tyro==1.0.17",
+# ]
+# ///
+"""DQN-ONI on MinAtar: Sections 3.5, 4.1, 4.2 and 5.4 of "Controllable Orthogonalization for
+Stabilizing Neural Network Training in Deep Reinforcement Learning".
+
+    python dqn_oni_minatar.py --env-id asterix            # DQN-ONI[-2] at T=1
+    python dqn_oni_minatar.py --env-id asterix --no-oni   # the paper's baseline
+    tensorboard --logdir runs
+
+Counts are agent steps, and a MinAtar step is one frame. Where the paper is silent, "snrl" marks a
+default from the code of its reference 32 (Gogianu et al. 2021), and "ours" a choice of our own.
+"""
+
+import copy
+import glob
+import json
+import math
+import os
+import re
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from decimal import Decimal
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, cast
+
+import filelock
+import gymnasium as gym
+import minatar.gym
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+import tyro
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+import oni
+
+
+def parse_count(words: list[str]) -> int:
+    """1000000, 1_000_000, 1,000,000, 1e6 and 1M are the same number."""
+    text = re.sub(r"[,_](?=\d{3}\b|\d{3}_)", "", words[0].strip().lower())
+    text = text.replace("k", "e3").replace("m", "e6")
+    if not re.fullmatch(r"[+-]?\d+(\.\d*)?(e\+?\d\d?)?", text) or int(Decimal(text)) != Decimal(
+        text
+    ):
+        raise ValueError(f"{words[0]} is not a whole number, such as 250000, 250k or 2.5e5")
+    return int(Decimal(text))
+
+
+Count = Annotated[
+    int,
+    tyro.constructors.PrimitiveConstructorSpec(
+        1, "INT", parse_count, lambda n: isinstance(n, int), lambda n: [str(n)]
+    ),
+]
+
+
+@dataclass
+class Args:
+    """Train DQN-ONI on MinAtar. Counts are agent steps unless their help says otherwise."""
+
+    # Run
+    env_id: str = "MinAtar/Asterix-v0"
+    """asterix, space_invaders or seaquest (the paper's games), breakout or freeway"""
+    seed: int = 1
+    """decides the initial weights, the games, exploration and sampling"""
+    exp_name: str = ""
+    """a label to put before the name of the run's folder"""
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto is CUDA where there is one"""
+    cuda_graphs: bool = True
+    """on a GPU, record acting and updating once and replay them, without running their Python"""
+    total_timesteps: Count = 5_000_000
+    """length of the run (snrl)"""
+    run_dir: str | None = None
+    """where the run is stored; by default a new folder under runs/"""
+    resume: bool = False
+    """continue this command's run from its last checkpoint"""
+    checkpoint_frequency: Count = 100_000
+    """steps between checkpoints, each taken when the game in progress ends; 0 for none (ours)"""
+
+    # ONI
+    oni: bool = True
+    """--no-oni is plain DQN, from the same initial weights"""
+    oni_layers: tuple[int, ...] = (-2,)
+    """positions from the output: -2 is the hidden layer, -3 the last convolution (Section 3.5)"""
+    oni_iterations: int = 1
+    """Newton steps T (Section 4.2); 0 only centres and scales"""
+
+    # Network
+    conv_layers: int = 1
+    """unpadded 3 x 3 convolutions (snrl)"""
+    conv_channels: int = 16
+    """channels of each convolution (snrl)"""
+    hidden_dim: int = 128
+    """units of the hidden layer (snrl)"""
+
+    # DQN
+    gamma: float = 0.99
+    """discount factor (Table 1)"""
+    train_frequency: Count = 4
+    """steps between updates (Table 1)"""
+    target_network_frequency: Count = 8_000
+    """steps between copies to the target network (Table 1)"""
+    start_e: float = 1.0
+    """exploration rate through the warm-up (Table 1)"""
+    end_e: float = 0.01
+    """final exploration rate (Table 1)"""
+    exploration_steps: Count = 250_000
+    """the step at which the linear decay reaches the final rate (Table 1)"""
+    learning_starts: Count = 20_000
+    """warm-up steps before the first update (Table 1)"""
+    buffer_size: Count = 1_000_000
+    """frames in the replay (Table 1); a game of n steps has n + 1"""
+    batch_size: Count = 32
+    """transitions per update (Table 1)"""
+    history_length: int = 4
+    """frames in an observation (Table 1)"""
+    learning_rate: float = 2.5e-4
+    """Adam's learning rate (Table 1)"""
+    adam_eps: float = 3.125e-4
+    """Adam's damping term (Table 1)"""
+
+    # Evaluation
+    eval_frequency: Count = 125_000
+    """steps between evaluations (snrl), with one more at the last step; 0 for none"""
+    eval_steps: Count = 125_000
+    """steps of an evaluation (Table 1), after which games in progress are played to their end"""
+    eval_epsilon: float = 0.001
+    """exploration rate in evaluation (Table 1)"""
+    max_episode_steps: Count = 27_000
+    """time limit of a game, in training and in evaluation (ours)"""
+    capture_video: bool = False
+    """save a GIF of one game at each evaluation"""
+
+
+# Network
+
+
+class QNetwork(nn.Module):
+    """Q(s, ·). Figure 1's encoder cannot take a 10 x 10 input, so this one is snrl's."""
+
+    def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
+        super().__init__()
+        channels, side = args.history_length * frame_shape[0], frame_shape[1]
+        self.convs = nn.ModuleList()  # the last is position -3
+        for _ in range(args.conv_layers):
+            self.convs.append(nn.Conv2d(channels, args.conv_channels, kernel_size=3))
+            channels, side = args.conv_channels, side - 2
+        self.hidden = nn.Linear(channels * side * side, args.hidden_dim)  # position -2
+        self.output = nn.Linear(args.hidden_dim, num_actions)  # position -1
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(cast(Tensor, layer.bias))
+        if args.oni:
+            oni.apply_oni(self, args.oni_layers, args.oni_iterations)
+
+    def features(self, obs: Tensor) -> Tensor:
+        """The penultimate layer's activations, from bytes of batch x history x C x 10 x 10."""
+        x = obs.flatten(1, 2).contiguous(memory_format=torch.channels_last).float()
+        for conv in self.convs:
+            x = conv(x).relu()
+        return self.hidden(x.flatten(1)).relu()
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.output(self.features(obs))
+
+
+# Agent
+
+
+class Agent:
+    def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
+        self.gamma, self.num_actions, self.device = args.gamma, num_actions, args.device
+        self.online = QNetwork(args, frame_shape, num_actions)
+        self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.optimizer = torch.optim.Adam(
+            self.online.parameters(),
+            args.learning_rate,
+            eps=args.adam_eps,
+            fused=True,
+            capturable=args.device != "cpu",
+        )
+        # V changes once in six calls of its layer, so build from it once: hold after every change.
+        oni.hold(self.online)
+        oni.hold(self.target)
+        self.greedy = OnDevice(self._greedy, args.device, args.cuda_graphs)
+        self.update = OnDevice(self._update, args.device, args.cuda_graphs)
+
+    def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
+        """An epsilon-greedy action for each observation of a batch."""
+        explore = [rng.random() < epsilon for _ in obs]
+        actions = [0] * len(obs) if all(explore) else self.greedy(obs).tolist()
+        return [
+            int(rng.integers(self.num_actions)) if random else action
+            for random, action in zip(explore, actions, strict=True)
+        ]
+
+    @torch.no_grad()
+    def _greedy(self, obs: Tensor) -> Tensor:
+        return self.online(obs).argmax(dim=1)
+
+    def loss(
+        self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminated: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Eq. 8, and the Q(s, a) in it. A time limit is no termination: it bootstraps."""
+        with torch.no_grad():
+            next_value = self.target(next_obs).amax(dim=1)
+            td_target = reward + self.gamma * next_value * ~terminated
+        q = self.online(obs).gather(1, action[:, None])[:, 0]
+        return F.mse_loss(q, td_target), q
+
+    def _update(self, *batch: Tensor) -> None:
+        loss, _ = self.loss(*batch)
+        self.optimizer.zero_grad()
+        loss.backward()  # reaches V through Algorithm 2
+        self.optimizer.step()
+        oni.hold(self.online)
+
+    def update_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())  # copies V, not W
+        oni.hold(self.target)
+
+    @torch.no_grad()
+    def statistics(self, *arrays: np.ndarray) -> dict[str, float]:
+        """The loss on a batch, Section 5.4's activation statistics, and the spectrum of layer -2."""
+        batch = [torch.as_tensor(array, device=self.device) for array in arrays]
+        loss, q = self.loss(*batch)
+        activation = self.online.features(batch[0])
+        layer = self.online.hidden
+        W: Tensor = layer.weight
+        if isinstance(layer, oni.ONILinear):
+            W = oni.orthogonalize(layer.weight, layer.T)
+        singular = torch.linalg.svdvals(W.nan_to_num().T)  # a NaN is for the loss to report
+        return {
+            "losses/td_loss": loss.item(),
+            "losses/q_values": q.mean().item(),
+            "diagnostics/activation_mean_l1": activation.mean(dim=0).norm(1).item(),
+            "diagnostics/activation_var_l1": activation.var(dim=0).norm(1).item(),
+            "diagnostics/singular_value_max": singular[0].item(),
+            "diagnostics/stable_rank": (singular / singular[0]).square().sum().item(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "online": self.online.state_dict(),
+            "target": self.target.state_dict(),
+            "adam": self.optimizer.state_dict()["state"],  # not its settings, which name the device
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.online.load_state_dict(state["online"])
+        self.target.load_state_dict(state["target"])
+        adam = copy.deepcopy(state["adam"])  # or Adam would keep the checkpoint's file mapped
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+        oni.hold(self.online)
+        oni.hold(self.target)
+
+
+class OnDevice:
+    """Calls a function of tensors on arrays. A GPU spends longer launching these small kernels than
+    running them, so with `graphs` they are recorded once for each batch size, and replayed."""
+
+    def __init__(self, function: Callable[..., Any], device: str, graphs: bool) -> None:
+        self.function, self.device, self.graphs = function, device, graphs and device != "cpu"
+        self.recorded: dict[int, Any] = {}
+
+    def __call__(self, *arrays: np.ndarray) -> Any:
+        if len(arrays[0]) in self.recorded:
+            graph, inputs, output = self.recorded[len(arrays[0])]
+            for tensor, array in zip(inputs, arrays, strict=True):
+                tensor.copy_(torch.from_numpy(array), non_blocking=True)
+            graph.replay()
+            return output
+        inputs = [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
+        output = self.function(*inputs)
+        if self.graphs:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # records, and runs nothing
+                self.recorded[len(arrays[0])] = graph, inputs, self.function(*inputs)
+        return output
+
+
+# Replay
+
+
+class Replay:
+    """A ring that stores each frame once, with the action and reward that led to it."""
+
+    def __init__(self, size: int, frame_shape: tuple[int, ...], history_length: int) -> None:
+        self.size, self.history_length = size, history_length
+        self.count = 0  # frames ever added; frame i is in slot i % size
+        self.frame = np.zeros((size, *frame_shape), np.uint8)
+        self.age = np.zeros(size, np.int64)  # steps from the start of the game to this frame
+        self.action = np.zeros(size, np.int64)
+        self.reward = np.zeros(size, np.float32)
+        self.terminated = np.zeros(size, bool)
+
+    def add_first(self, frame: np.ndarray) -> None:
+        i = self.count % self.size
+        self.frame[i], self.age[i] = frame, 0
+        self.count += 1
+
+    def add(self, action: int, reward: float, next_frame: np.ndarray, terminated: bool) -> None:
+        i = self.count % self.size
+        self.frame[i], self.age[i] = next_frame, self.age[i - 1] + 1
+        self.action[i], self.reward[i], self.terminated[i] = action, reward, terminated
+        self.count += 1
+
+    def sample(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """n uniform draws of (obs, action, reward, next_obs, terminated)."""
+        # Once the ring has wrapped, its oldest frames have lost their history.
+        oldest = 0 if self.count <= self.size else self.count - self.size + self.history_length
+        i = rng.integers(oldest, self.count, n) % self.size
+        while (first := self.age[i] == 0).any():  # no transition leads to a game's first frame
+            i[first] = rng.integers(oldest, self.count, first.sum()) % self.size
+        # Look back no further than that first frame, which repeats, as it does in `Game.reset`.
+        back = np.minimum(np.arange(self.history_length, -1, -1), self.age[i, None])
+        frames = self.frame[i[:, None] - back]
+        return frames[:, :-1], self.action[i], self.reward[i], frames[:, 1:], self.terminated[i]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+
+    def state_dict(self) -> dict[str, Any]:
+        views = {name: torch.from_numpy(x[: self.count]) for name, x in self.arrays().items()}
+        return {"count": self.count, **views}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        for name, x in self.arrays().items():
+            x[: self.count] = state[name].numpy()
+
+
+# Environment and score
+
+GAMES = {
+    "Asterix": "asterix",
+    "Breakout": "breakout",
+    "Freeway": "freeway",
+    "Seaquest": "seaquest",
+    "SpaceInvaders": "space_invaders",
+}
+REFERENCE_SCORES = {  # Section 4.1: random, max. They hold for the -v0 ids, which have all six actions.
+    "MinAtar/Asterix-v0": (0.49, 78.90),
+    "MinAtar/SpaceInvaders-v0": (2.86, 360.92),
+    "MinAtar/Seaquest-v0": (0.09, 93.91),
+}
+
+
+def normalized_score(env_id: str, score: float) -> float:
+    """Eq. 11, in percent."""
+    random, best = REFERENCE_SCORES[env_id]
+    return 100 * (score - random) / (best - random)
+
+
+def resolve_env_id(typed: str) -> str:
+    """The Gymnasium id of a game, in whatever case and punctuation it was typed."""
+    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("minatar")
+    letters = re.sub("^invaders", "spaceinvaders", letters)  # the paper's name
+    for game in GAMES:
+        if match := re.fullmatch(f"{game.lower()}(v[01])?", letters):
+            return f"MinAtar/{game}-{match[1] or 'v0'}"
+    sys.exit(f"--env-id {typed!r} is no MinAtar game; choose from {', '.join(GAMES.values())}")
+
+
+class Game:
+    """A MinAtar environment with a time limit. `obs` is its last frames: history x C x 10 x 10."""
+
+    def __init__(self, args: Args, seed: int) -> None:
+        game, revision = args.env_id.removeprefix("MinAtar/").split("-")
+        self.env = minatar.gym.BaseEnv(
+            GAMES[game], "rgb_array", use_minimal_action_set=revision == "v1"
+        )
+        self.env.seed(seed)
+        height, width, channels = self.env.observation_space.shape
+        self.frame_shape, self.num_actions = (channels, height, width), int(self.env.action_space.n)
+        self.history_length, self.max_episode_steps = args.history_length, args.max_episode_steps
+        self.over = True
+
+    def reset(self) -> None:
+        frame, _ = self.env.reset()
+        self.obs = np.stack([frame.transpose(2, 0, 1)] * self.history_length).astype(
+            np.uint8, order="C"
+        )
+        self.score, self.length, self.over = 0.0, 0, False
+
+    def step(self, action: int) -> tuple[float, bool]:
+        frame, reward, terminated, _, _ = self.env.step(action)
+        self.obs[:-1], self.obs[-1] = self.obs[1:], frame.transpose(2, 0, 1)
+        self.score += float(reward)
+        self.length += 1
+        self.over = terminated or self.length >= self.max_episode_steps
+        return reward, terminated
+
+    def render(self) -> Image.Image:
+        image = Image.fromarray((255 * self.env.render()).astype(np.uint8))
+        return image.resize((240, 240), Image.Resampling.NEAREST)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that outlives a game: the generator, and the action that may stick in the next."""
+        _, key, position, *_ = self.env.game.random.get_state()
+        return {"key": key.tolist(), "position": position, "last_action": self.env.game.last_action}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.env.game.random.set_state(("MT19937", state["key"], state["position"]))
+        self.env.game.last_action = state["last_action"]
+
+
+# Evaluation
+
+EVAL_GAMES = 32  # played side by side, so that one call of the network serves them all
+VIDEO_FRAMES = 2_000  # at most
+LOG_FREQUENCY = 1_000  # steps
+STATISTICS_BATCH = 256  # transitions
+
+
+def evaluate(
+    agent: Agent, args: Args, rng: np.random.Generator, film: list[Image.Image] | None = None
+) -> list[float]:
+    """Scores of whole games. Each that starts is counted, or the long ones would be left out."""
+    playing = games = [Game(args, int(seed)) for seed in rng.integers(2**32, size=EVAL_GAMES)]
+    for game in games:
+        game.reset()
+    scores, steps = [], 0
+    while playing:
+        actions = agent.act(np.stack([game.obs for game in playing]), args.eval_epsilon, rng)
+        for game, action in zip(playing, actions, strict=True):
+            game.step(action)
+        steps += len(playing)
+        if film is not None:
+            film.append(games[0].render())
+            if games[0].over or len(film) == VIDEO_FRAMES:
+                film = None
+        for game in playing:
+            if game.over:
+                scores.append(game.score)
+                if steps < args.eval_steps:
+                    game.reset()
+        playing = [game for game in playing if not game.over]
+    return scores
+
+
+def log_evaluation(writer: SummaryWriter, agent: Agent, args: Args, step: int) -> None:
+    film: list[Image.Image] = []
+    rng = np.random.default_rng([args.seed, step, 1])  # its own, so that training is left as it is
+    scores = evaluate(agent, args, rng, film if args.capture_video else None)
+    score = float(np.mean(scores))
+    writer.add_scalar("eval/episodic_return", score, step)
+    if args.env_id in REFERENCE_SCORES:
+        writer.add_scalar("eval/normalized_score", normalized_score(args.env_id, score), step)
+    if film:
+        with replacing(Path(writer.log_dir, f"eval-{step:09}.gif")) as file:
+            film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
+    say(f"Step {step:,}: evaluation return {score:.2f} over {len(scores):,} games")
+
+
+def log_statistics(
+    writer: SummaryWriter, agent: Agent, replay: Replay, args: Args, step: int
+) -> None:
+    rng = np.random.default_rng([args.seed, step, 2])
+    statistics = agent.statistics(*replay.sample(STATISTICS_BATCH, rng))
+    if not math.isfinite(loss := statistics["losses/td_loss"]):
+        sys.exit(f"The loss is {loss} at step {step:,}: training has diverged")
+    for tag, value in statistics.items():
+        writer.add_scalar(tag, value, step)
+
+
+def say(line: str) -> None:
+    with tqdm.external_write_mode():
+        print(line, flush=True)
+
+
+# Settings, run folder and checkpoint. None of the method is below, until `train`.
+
+FORMAT_VERSION = 1  # of checkpoint.pt and model.pt
+EVENTS = "events.out.tfevents.*"
+LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
+MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow
+    *("run_dir", "resume", "device", "cuda_graphs", "checkpoint_frequency"),
+    *("eval_frequency", "eval_steps", "eval_epsilon", "capture_video"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve(args: Args) -> Args:
+    """The settings in their one clean form. A bad one ends the program before it writes a file."""
+    ranges = {
+        ("seed",): (0, 2**32 - 1),
+        ("gamma", "start_e", "end_e", "eval_epsilon"): (0, 1),
+        ("learning_rate", "adam_eps"): (1e-30, 1e30),
+        ("total_timesteps", "train_frequency", "target_network_frequency"): (1, 10**15),
+        ("buffer_size", "eval_steps", "max_episode_steps"): (1, 10**15),
+        ("learning_starts", "exploration_steps"): (0, 10**15),
+        ("eval_frequency", "checkpoint_frequency"): (0, 10**15),
+        ("oni_iterations",): (0, 100),
+        ("conv_layers",): (1, 4),
+        ("conv_channels", "history_length"): (1, 256),
+        ("hidden_dim", "batch_size"): (1, 8192),
+    }
+    for names, (low, high) in ranges.items():
+        for name in names:
+            if not low <= (value := getattr(args, name)) <= high:
+                sys.exit(f"{flag(name)} must be from {low:,} to {high:,}, not {value}")
+    layers, depth = tuple(sorted(set(args.oni_layers), reverse=True)), args.conv_layers + 2
+    if not layers or not -depth <= min(layers) <= max(layers) <= -1:
+        sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
+    if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
+        sys.exit('--exp-name names a folder: at most 40 characters, and none of / \\ : * ? " < > |')
+
+    device = args.device.strip().lower().replace("gpu", "cuda")
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    devices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
+    if device not in ("auto", *devices):
+        sys.exit(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
+    device = devices[0] if device == "auto" else device
+
+    args = replace(args, env_id=resolve_env_id(args.env_id), oni_layers=layers, device=device)
+    if args.buffer_size < (least := args.batch_size + args.history_length + 1):
+        sys.exit(f"--buffer-size must be at least {least}, for a batch and its history")
+    if (needed := replay_gb(args)) > (memory := psutil.virtual_memory().total / 1e9):
+        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {memory:,.1f} GB")
+    return replace(args, run_dir=str(choose_folder(args)))
+
+
+def replay_gb(args: Args) -> float:
+    slot = Replay(1, Game(args, 0).frame_shape, args.history_length)
+    return args.buffer_size * sum(x.nbytes for x in slot.arrays().values()) / 1e9
+
+
+def choose_folder(args: Args) -> Path:
+    """--run-dir; else, to resume, the newest run that is most like this one; else a new folder."""
+    if args.run_dir:
+        return Path(args.run_dir).expanduser()
+    positions = "".join(map(str, args.oni_layers))
+    variant = f"oni{positions}_T{args.oni_iterations}" if args.oni else "plain"
+    parts = [args.exp_name, args.env_id.removeprefix("MinAtar/"), variant, f"seed{args.seed}"]
+    name = "__".join(filter(None, parts))
+    earlier = sorted(Path("runs").glob(f"{glob.escape(name)}__*/args.json"), reverse=True)
+    if args.resume and earlier:
+        return min(earlier, key=lambda path: len(conflicts(args, read(path)))).parent
+    return Path("runs", f"{name}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+
+
+def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
+    """The flags that keep `args` from continuing a stored run."""
+    return [
+        f"{flag(name)} was {old}, not {new}"
+        for name, new in json.loads(json.dumps(asdict(args))).items()
+        if (old := stored["args"][name]) != new
+        and name not in MAY_CHANGE
+        and not (name == "total_timesteps" and new > old)
+    ]
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The content of args.json, checkpoint.pt or model.pt."""
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.load does not look at the checksums
+                    raise ValueError("a checksum is wrong")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if content["format_version"] > FORMAT_VERSION:
+            raise ValueError("a newer release wrote it")
+    except Exception as error:
+        sys.exit(f"Cannot read {path} ({error}); nothing was changed")
+    return content
+
+
+def write(path: Path, args: Args, **content: Any) -> None:
+    settings = json.loads(json.dumps(asdict(args)))
+    content = {"format_version": FORMAT_VERSION, "args": settings, **content}
+    with replacing(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2).encode())
+        else:
+            torch.save(content, file)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
+        sys.exit(f"Cannot write {path} ({error.__context__ or error}); mend that, then --resume")
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def claim(folder: Path, args: Args) -> Iterator[None]:
+    """Hold the folder against other processes, if it is free or holds the run to resume."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            if any(any(folder.glob(f)) for f in ("args.json", "checkpoint.pt", "model.pt", EVENTS)):
+                if not args.resume:
+                    sys.exit(f"{folder} holds a run: add --resume, or choose another --run-dir")
+                if changed := conflicts(args, read(folder / "args.json")):
+                    sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
+            yield
+    except filelock.Timeout:
+        sys.exit(f"{folder} is in use by a live run: stop it, or choose another --run-dir")
+    except OSError as error:
+        sys.exit(f"Cannot write to --run-dir {folder} ({error})")
+    except KeyboardInterrupt:
+        say(f"Interrupted. To continue {folder}, run the same command with --resume")
+        sys.exit(130)
+
+
+@dataclass
+class State:
+    """Everything on which the rest of a run depends."""
+
+    agent: Agent
+    replay: Replay
+    game: Game
+    rng: np.random.Generator
+    step: int = 0
+
+
+def save_checkpoint(folder: Path, args: Args, state: State) -> None:
+    write(
+        folder / "checkpoint.pt",
+        args,
+        agent=state.agent.state_dict(),
+        replay=state.replay.state_dict(),
+        game=state.game.state_dict(),
+        rng=state.rng.bit_generator.state,
+        step=state.step,
+        event_sizes={path.name: path.stat().st_size for path in folder.glob(EVENTS)},
+    )
+
+
+def restore(folder: Path, args: Args) -> State:
+    """The state at the last checkpoint, or else at step 0, with the curves cut back to it."""
+    torch.manual_seed(args.seed)
+    game = Game(args, args.seed)
+    agent = Agent(args, game.frame_shape, game.num_actions)
+    replay = Replay(args.buffer_size, game.frame_shape, args.history_length)
+    state, event_sizes = State(agent, replay, game, np.random.default_rng(args.seed)), {}
+    if (folder / "checkpoint.pt").exists():
+        saved = read(folder / "checkpoint.pt")
+        if changed := conflicts(args, saved):
+            sys.exit(f"Cannot resume from {folder / 'checkpoint.pt'}: {'; '.join(changed)}")
+        agent.load_state_dict(saved["agent"])
+        replay.load_state_dict(saved["replay"])
+        game.load_state_dict(saved["game"])
+        state.rng.bit_generator.state = saved["rng"]
+        state.step, event_sizes = saved["step"], saved["event_sizes"]
+    write(folder / "args.json", args, versions={name: version(name) for name in LIBRARIES})
+    for path in folder.glob(EVENTS):  # TensorBoard ignores purge_step, and would show points twice
+        if path.name in event_sizes:
+            os.truncate(path, event_sizes[path.name])
+        else:
+            path.unlink()
+    return state
+
+
+# Training
+
+
+def epsilon_at(step: int, args: Args) -> float:
+    """start_e through the warm-up, then linear, reaching end_e at step exploration_steps."""
+    progress = (step - args.learning_starts) / max(args.exploration_steps - args.learning_starts, 1)
+    return args.start_e + (args.end_e - args.start_e) * min(max(progress, 0), 1)
+
+
+def every(frequency: int, step: int) -> bool:
+    return frequency > 0 and step % frequency == 0
+
+
+def learn(args: Args, state: State, writer: SummaryWriter) -> None:
+    """DQN's loop, from `state` to the last step."""
+    agent, replay, game, rng = state.agent, state.replay, state.game, state.rng
+    first_step, start_time = state.step, time.perf_counter()
+    steps = range(first_step + 1, args.total_timesteps + 1)
+    for step in tqdm(
+        steps, initial=first_step, total=args.total_timesteps, disable=None, smoothing=0
+    ):
+        if game.over:
+            game.reset()
+            replay.add_first(game.obs[-1])
+        epsilon = epsilon_at(step, args)
+        [action] = agent.act(game.obs[None], epsilon, rng)
+        reward, terminated = game.step(action)
+        replay.add(action, reward, game.obs[-1], terminated)
+
+        learning = step > args.learning_starts
+        if learning and every(args.train_frequency, step):
+            agent.update(*replay.sample(args.batch_size, rng))
+        if learning and every(args.target_network_frequency, step):
+            agent.update_target()
+
+        evaluating = every(args.eval_frequency, step)
+        if evaluating or every(LOG_FREQUENCY, step):
+            speed = (step - first_step) / (time.perf_counter() - start_time)
+            writer.add_scalar("charts/SPS", speed, step)
+            writer.add_scalar("charts/epsilon", epsilon, step)
+            if learning:
+                log_statistics(writer, agent, replay, args, step)
+        if evaluating:
+            log_evaluation(writer, agent, args, step)
+        if game.over:
+            writer.add_scalar("charts/episodic_return", game.score, step)
+            writer.add_scalar("charts/episodic_length", game.length, step)
+            period = args.checkpoint_frequency
+            if period and step // period > (step - game.length) // period:  # due during this game
+                writer.flush()
+                state.step = step
+                save_checkpoint(Path(writer.log_dir), args, state)
+
+    # After the last checkpoint, so that an extended run drops these points again.
+    step = args.total_timesteps
+    if not every(args.eval_frequency, step):
+        if step > args.learning_starts and not every(LOG_FREQUENCY, step):
+            log_statistics(writer, agent, replay, args, step)
+        if args.eval_frequency:
+            log_evaluation(writer, agent, args, step)
+
+
+def train(args: Args) -> Path:
+    """Run, resume or extend the run that `args` describes, and return its folder."""
+    args = resolve(args)
+    folder = Path(str(args.run_dir))
+    with claim(folder, args):
+        model = folder / "model.pt"
+        if model.exists() and read(model)["step"] == args.total_timesteps:
+            say(f"{folder} is finished; a larger --total-timesteps extends it")
+            return folder
+        if args.device != "cpu":
+            torch.cuda.set_device(torch.device(args.device).index or 0)  # where graphs are recorded
+            torch.backends.cudnn.deterministic = True
+        state = restore(folder, args)
+        variant = f"DQN-ONI{list(args.oni_layers)}, T={args.oni_iterations}," if args.oni else "DQN"
+        say(f"{variant} on {args.env_id}, seed {args.seed}, device {args.device}")
+        say(f"Steps {state.step:,} to {args.total_timesteps:,}, logged in {folder}")
+        gb = replay_gb(args)
+        say(f"A full replay needs {gb:.2f} GB of memory, and {2 * gb:.2f} GB of disk to checkpoint")
+        if args.env_id not in REFERENCE_SCORES:
+            say(f"The paper gives no reference scores for {args.env_id}: no normalized score")
+        with SummaryWriter(folder, flush_secs=10) as writer:
+            learn(args, state, writer)
+        weights = {
+            name: x.cpu().contiguous() for name, x in state.agent.online.state_dict().items()
+        }
+        write(model, args, step=args.total_timesteps, weights=weights)
+    return folder
+
+
+if __name__ == "__main__":
+    train(tyro.cli(Args))
