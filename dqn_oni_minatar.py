@@ -35,7 +35,6 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO, cast
 
 import filelock
-import gymnasium as gym
 import minatar.gym
 import numpy as np
 import psutil
@@ -174,8 +173,9 @@ class QNetwork(nn.Module):
         """The penultimate layer's activations, from bytes of batch x history x C x 10 x 10."""
         x = obs.flatten(1, 2).contiguous(memory_format=torch.channels_last).float()
         for conv in self.convs:
-            x = conv(x).relu()
-        return self.hidden(x.flatten(1)).relu()
+            x = conv(x).relu_()
+        x = x.permute(0, 2, 3, 1).flatten(1)  # in the order of channels-last memory: no copy
+        return self.hidden(x).relu()
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.output(self.features(obs))
@@ -212,7 +212,7 @@ class Agent:
             for random, action in zip(explore, actions, strict=True)
         ]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _greedy(self, obs: Tensor) -> Tensor:
         return self.online(obs).argmax(dim=1)
 
@@ -239,7 +239,7 @@ class Agent:
 
     @torch.no_grad()
     def statistics(self, *arrays: np.ndarray) -> dict[str, float]:
-        """The loss on a batch, Section 5.4's activation statistics, and the spectrum of layer -2."""
+        """On a batch: the loss, Section 5.4's activation statistics, and layer -2's spectrum."""
         batch = [torch.as_tensor(array, device=self.device) for array in arrays]
         loss, q = self.loss(*batch)
         activation = self.online.features(batch[0])
@@ -356,7 +356,7 @@ GAMES = {
     "Seaquest": "seaquest",
     "SpaceInvaders": "space_invaders",
 }
-REFERENCE_SCORES = {  # Section 4.1: random, max. They hold for the -v0 ids, which have all six actions.
+REFERENCE_SCORES = {  # Section 4.1: random, max. They are for -v0, which has all six actions.
     "MinAtar/Asterix-v0": (0.49, 78.90),
     "MinAtar/SpaceInvaders-v0": (2.86, 360.92),
     "MinAtar/Seaquest-v0": (0.09, 93.91),
@@ -705,6 +705,7 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
     for step in tqdm(
         steps, initial=first_step, total=args.total_timesteps, disable=None, smoothing=0
     ):
+        state.step = step
         if game.over:
             game.reset()
             replay.add_first(game.obs[-1])
@@ -734,7 +735,6 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
             period = args.checkpoint_frequency
             if period and step // period > (step - game.length) // period:  # due during this game
                 writer.flush()
-                state.step = step
                 save_checkpoint(Path(writer.log_dir), args, state)
 
     # After the last checkpoint, so that an extended run drops these points again.

@@ -76,8 +76,8 @@ def _newton_backward(dB: Tensor, dZ: Tensor, saved: Saved) -> Tensor:
     # Line 6 adds dS_sym Z to dZ, and line 7 subtracts trace * S Z: one product with Z serves both.
     dS_sym = dS + dS.T
     trace = dZ.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()  # line 7's tr[dZᵀ Z]
-    dVc = torch.addmm(dZ, dS_sym - trace * S, Z) / norm  # lines 6 and 7
-    return dVc - dVc.mean(dim=1, keepdim=True)  # line 8
+    dVc = torch.addmm(dZ, dS_sym - trace * S, Z).div_(norm)  # lines 6 and 7
+    return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8
 
 
 # Autograd. Algorithm 1 runs on a detached V; these two tie its results to V through Algorithm 2.

@@ -1,0 +1,90 @@
+"""What speed.py compares against: ONI as one would first write it, and Stable-Baselines3's DQN."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+import minatar.gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from stable_baselines3 import DQN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import Tensor, nn
+
+import dqn_oni_minatar as dqn
+
+
+class TextbookLinear(nn.Linear):
+    """Algorithm 1 as printed, under autograd, at every call."""
+
+    def __init__(self, in_features: int, out_features: int, T: int) -> None:
+        super().__init__(in_features, out_features)
+        self.T = T
+
+    def forward(self, input: Tensor) -> Tensor:
+        Vc = self.weight - self.weight.mean(dim=1, keepdim=True)
+        Z = Vc / torch.linalg.matrix_norm(Vc @ Vc.T).sqrt()
+        S = Z @ Z.T
+        B = torch.eye(len(S), dtype=S.dtype, device=S.device)
+        for _ in range(self.T):
+            B = 1.5 * B - 0.5 * B @ B @ B @ S
+        return F.linear(input, B @ Z, self.bias)
+
+
+class TextbookNetwork(dqn.QNetwork):
+    def features(self, obs: Tensor) -> Tensor:
+        x = obs.flatten(1, 2).float()
+        for conv in self.convs:
+            x = conv(x).relu()
+        return self.hidden(x.permute(0, 2, 3, 1).flatten(1)).relu()
+
+
+def make_textbook(agent: dqn.Agent, args: dqn.Args, game: dqn.Game) -> None:
+    """Give an agent textbook ONI and PyTorch's default Adam and memory format; keep its weights."""
+    network = TextbookNetwork(args, game.frame_shape, game.num_actions)
+    network.hidden = TextbookLinear(
+        network.hidden.in_features, args.hidden_dim, args.oni_iterations
+    )
+    network.load_state_dict(agent.online.state_dict())
+    agent.online = network.to(args.device)
+    agent.target = copy.deepcopy(network).requires_grad_(False)
+    agent.optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps)
+
+
+class Encoder(BaseFeaturesExtractor):
+    """The script's convolution, for Stable-Baselines3."""
+
+    def __init__(self, space: gym.spaces.Box, channels: int) -> None:
+        super().__init__(space, features_dim=channels * 8 * 8)
+        self.conv = nn.Conv2d(space.shape[0] * space.shape[-1], channels, kernel_size=3)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.conv(obs.permute(0, 1, 4, 2, 3).flatten(1, 2)).relu().flatten(1)
+
+
+def make_peer(args: dqn.Args) -> DQN:
+    """The same network and settings, without ONI. Its loss is Huber's, and it clips gradients."""
+    env: Any = minatar.gym.BaseEnv(dqn.GAMES[args.env_id.removeprefix("MinAtar/")[:-3]])
+    env = gym.wrappers.DtypeObservation(env, np.uint8)
+    return DQN(
+        "MlpPolicy",
+        gym.wrappers.FrameStackObservation(env, args.history_length),
+        learning_rate=args.learning_rate,
+        buffer_size=args.buffer_size,
+        learning_starts=args.learning_starts,
+        batch_size=args.batch_size,
+        gamma=args.gamma,
+        train_freq=args.train_frequency,
+        target_update_interval=args.target_network_frequency,
+        exploration_initial_eps=args.start_e,
+        exploration_final_eps=args.end_e,
+        policy_kwargs={
+            "features_extractor_class": Encoder,
+            "features_extractor_kwargs": {"channels": args.conv_channels},
+            "net_arch": [args.hidden_dim],
+            "optimizer_kwargs": {"eps": args.adam_eps},
+        },
+        seed=args.seed,
+        device=args.device,
+    )
