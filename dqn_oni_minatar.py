@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from decimal import Decimal
+from fractions import Fraction
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, cast
@@ -51,13 +51,11 @@ import oni
 
 def parse_count(words: list[str]) -> int:
     """1000000, 1_000_000, 1,000,000, 1e6 and 1M are the same number."""
-    text = re.sub(r"[,_](?=\d{3}\b|\d{3}_)", "", words[0].strip().lower())
+    text = re.sub(r"[,_ ](\d{3})(?!\d)", r"\1", words[0].strip().lower())
     text = text.replace("k", "e3").replace("m", "e6")
-    if not re.fullmatch(r"[+-]?\d+(\.\d*)?(e\+?\d\d?)?", text) or int(Decimal(text)) != Decimal(
-        text
-    ):
-        raise ValueError(f"{words[0]} is not a whole number, such as 250000, 250k or 2.5e5")
-    return int(Decimal(text))
+    if not re.fullmatch(r"-?\d+(\.0|(\.\d+)?e\+?\d\d?)?", text) or Fraction(text) % 1:
+        raise ValueError(f"{words[0]} is no whole number such as 250000, 250k or 2.5e5")
+    return int(Fraction(text))
 
 
 Count = Annotated[
@@ -200,20 +198,19 @@ class Agent:
         # V changes once in six calls of its layer, so build from it once: hold after every change.
         oni.hold(self.online)
         oni.hold(self.target)
-        self.greedy = OnDevice(self._greedy, args.device, args.cuda_graphs)
-        self.update = OnDevice(self._update, args.device, args.cuda_graphs)
+        self.on_device = OnDevice(args.device, args.cuda_graphs)
 
     def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
         """An epsilon-greedy action for each observation of a batch."""
         explore = [rng.random() < epsilon for _ in obs]
-        actions = [0] * len(obs) if all(explore) else self.greedy(obs).tolist()
+        actions = [0] * len(obs) if all(explore) else self.on_device(self.greedy, obs).tolist()
         return [
             int(rng.integers(self.num_actions)) if random else action
             for random, action in zip(explore, actions, strict=True)
         ]
 
     @torch.inference_mode()
-    def _greedy(self, obs: Tensor) -> Tensor:
+    def greedy(self, obs: Tensor) -> Tensor:
         return self.online(obs).argmax(dim=1)
 
     def loss(
@@ -226,7 +223,10 @@ class Agent:
         q = self.online(obs).gather(1, action[:, None])[:, 0]
         return F.mse_loss(q, td_target), q
 
-    def _update(self, *batch: Tensor) -> None:
+    def update(self, *batch: np.ndarray) -> None:
+        self.on_device(self.descend, *batch)
+
+    def descend(self, *batch: Tensor) -> None:
         loss, _ = self.loss(*batch)
         self.optimizer.zero_grad()
         loss.backward()  # reaches V through Algorithm 2
@@ -274,25 +274,25 @@ class Agent:
 
 
 class OnDevice:
-    """Calls a function of tensors on arrays. A GPU spends longer launching these small kernels than
-    running them, so with `graphs` they are recorded once for each batch size, and replayed."""
+    """Calls a function of tensors on arrays. A GPU takes longer to launch these small kernels than
+    to run them, so with `graphs` they are recorded once for each batch size, and then replayed."""
 
-    def __init__(self, function: Callable[..., Any], device: str, graphs: bool) -> None:
-        self.function, self.device, self.graphs = function, device, graphs and device != "cpu"
-        self.recorded: dict[int, Any] = {}
+    def __init__(self, device: str, graphs: bool) -> None:
+        self.device, self.graphs = device, graphs and device != "cpu"
+        self.recorded: dict[tuple[str, int], Any] = {}
 
-    def __call__(self, *arrays: np.ndarray) -> Any:
-        if len(arrays[0]) in self.recorded:
-            graph, inputs, output = self.recorded[len(arrays[0])]
+    def __call__(self, function: Callable[..., Any], *arrays: np.ndarray) -> Any:
+        if (key := (function.__name__, len(arrays[0]))) in self.recorded:
+            graph, inputs, output = self.recorded[key]
             for tensor, array in zip(inputs, arrays, strict=True):
                 tensor.copy_(torch.from_numpy(array), non_blocking=True)
             graph.replay()
             return output
         inputs = [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
-        output = self.function(*inputs)
+        output = function(*inputs)
         if self.graphs:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # records, and runs nothing
-                self.recorded[len(arrays[0])] = graph, inputs, self.function(*inputs)
+                self.recorded[key] = graph, inputs, function(*inputs)
         return output
 
 
@@ -486,7 +486,7 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-# Settings, run folder and checkpoint. None of the method is below, until `train`.
+# Settings, run folder and checkpoint. None of the method is below, until Training.
 
 FORMAT_VERSION = 1  # of checkpoint.pt and model.pt
 EVENTS = "events.out.tfevents.*"
@@ -507,10 +507,10 @@ def resolve(args: Args) -> Args:
         ("seed",): (0, 2**32 - 1),
         ("gamma", "start_e", "end_e", "eval_epsilon"): (0, 1),
         ("learning_rate", "adam_eps"): (1e-30, 1e30),
-        ("total_timesteps", "train_frequency", "target_network_frequency"): (1, 10**15),
-        ("buffer_size", "eval_steps", "max_episode_steps"): (1, 10**15),
-        ("learning_starts", "exploration_steps"): (0, 10**15),
-        ("eval_frequency", "checkpoint_frequency"): (0, 10**15),
+        ("total_timesteps", "train_frequency", "target_network_frequency"): (1, 1e15),
+        ("buffer_size", "eval_steps", "max_episode_steps"): (1, 1e15),
+        ("learning_starts", "exploration_steps"): (0, 1e15),
+        ("eval_frequency", "checkpoint_frequency"): (0, 1e15),
         ("oni_iterations",): (0, 100),
         ("conv_layers",): (1, 4),
         ("conv_channels", "history_length"): (1, 256),
@@ -518,9 +518,17 @@ def resolve(args: Args) -> Args:
     }
     for names, (low, high) in ranges.items():
         for name in names:
-            if not low <= (value := getattr(args, name)) <= high:
-                sys.exit(f"{flag(name)} must be from {low:,} to {high:,}, not {value}")
-    layers, depth = tuple(sorted(set(args.oni_layers), reverse=True)), args.conv_layers + 2
+            value, kind = getattr(args, name), type(getattr(Args, name))
+            if not low <= value <= high or kind(value) != value:
+                accepts = f"{kind.__name__}s from {low} to {high:.10g}"
+                sys.exit(f"{flag(name)} takes {accepts}, not {value}")
+            args = replace(args, **{name: kind(value)})  # from Python, 1e6 or a NumPy number
+    if args.capture_video and not args.eval_frequency:
+        sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
+    layers, depth = (
+        tuple(sorted(set(map(int, args.oni_layers)), reverse=True)),
+        args.conv_layers + 2,
+    )
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
         sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
     if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
@@ -564,8 +572,8 @@ def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
     """The flags that keep `args` from continuing a stored run."""
     return [
         f"{flag(name)} was {old}, not {new}"
-        for name, new in json.loads(json.dumps(asdict(args))).items()
-        if (old := stored["args"][name]) != new
+        for name, new in asdict(args).items()
+        if not np.array_equal(old := stored["args"][name], new)  # JSON has made lists of tuples
         and name not in MAY_CHANGE
         and not (name == "total_timesteps" and new > old)
     ]
@@ -589,8 +597,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, args: Args, **content: Any) -> None:
-    settings = json.loads(json.dumps(asdict(args)))
-    content = {"format_version": FORMAT_VERSION, "args": settings, **content}
+    content = {"format_version": FORMAT_VERSION, "args": asdict(args), **content}
     with replacing(path) as file:
         if path.suffix == ".json":
             file.write(json.dumps(content, indent=2).encode())
@@ -693,18 +700,12 @@ def epsilon_at(step: int, args: Args) -> float:
     return args.start_e + (args.end_e - args.start_e) * min(max(progress, 0), 1)
 
 
-def every(frequency: int, step: int) -> bool:
-    return frequency > 0 and step % frequency == 0
-
-
 def learn(args: Args, state: State, writer: SummaryWriter) -> None:
     """DQN's loop, from `state` to the last step."""
     agent, replay, game, rng = state.agent, state.replay, state.game, state.rng
     first_step, start_time = state.step, time.perf_counter()
     steps = range(first_step + 1, args.total_timesteps + 1)
-    for step in tqdm(
-        steps, initial=first_step, total=args.total_timesteps, disable=None, smoothing=0
-    ):
+    for step in tqdm(steps, initial=first_step, total=steps.stop - 1, disable=None, smoothing=0):
         state.step = step
         if game.over:
             game.reset()
@@ -715,13 +716,14 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
         replay.add(action, reward, game.obs[-1], terminated)
 
         learning = step > args.learning_starts
-        if learning and every(args.train_frequency, step):
+        if learning and step % args.train_frequency == 0:
             agent.update(*replay.sample(args.batch_size, rng))
-        if learning and every(args.target_network_frequency, step):
+        if learning and step % args.target_network_frequency == 0:
             agent.update_target()
 
-        evaluating = every(args.eval_frequency, step)
-        if evaluating or every(LOG_FREQUENCY, step):
+        last = step == args.total_timesteps
+        evaluating = args.eval_frequency > 0 and (step % args.eval_frequency == 0 or last)
+        if step % LOG_FREQUENCY == 0 or evaluating or last:
             speed = (step - first_step) / (time.perf_counter() - start_time)
             writer.add_scalar("charts/SPS", speed, step)
             writer.add_scalar("charts/epsilon", epsilon, step)
@@ -732,18 +734,11 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
         if game.over:
             writer.add_scalar("charts/episodic_return", game.score, step)
             writer.add_scalar("charts/episodic_length", game.length, step)
+            # Due if the game passed a multiple. Not at the last step: a longer run logs less there.
             period = args.checkpoint_frequency
-            if period and step // period > (step - game.length) // period:  # due during this game
+            if period and step % period < game.length and not last:
                 writer.flush()
                 save_checkpoint(Path(writer.log_dir), args, state)
-
-    # After the last checkpoint, so that an extended run drops these points again.
-    step = args.total_timesteps
-    if not every(args.eval_frequency, step):
-        if step > args.learning_starts and not every(LOG_FREQUENCY, step):
-            log_statistics(writer, agent, replay, args, step)
-        if args.eval_frequency:
-            log_evaluation(writer, agent, args, step)
 
 
 def train(args: Args) -> Path:
@@ -762,16 +757,13 @@ def train(args: Args) -> Path:
         variant = f"DQN-ONI{list(args.oni_layers)}, T={args.oni_iterations}," if args.oni else "DQN"
         say(f"{variant} on {args.env_id}, seed {args.seed}, device {args.device}")
         say(f"Steps {state.step:,} to {args.total_timesteps:,}, logged in {folder}")
-        gb = replay_gb(args)
-        say(f"A full replay needs {gb:.2f} GB of memory, and {2 * gb:.2f} GB of disk to checkpoint")
+        size = f"{replay_gb(args):.2g} GB"
+        say(f"A full replay needs {size} of memory, and twice that of disk to replace a checkpoint")
         if args.env_id not in REFERENCE_SCORES:
             say(f"The paper gives no reference scores for {args.env_id}: no normalized score")
         with SummaryWriter(folder, flush_secs=10) as writer:
             learn(args, state, writer)
-        weights = {
-            name: x.cpu().contiguous() for name, x in state.agent.online.state_dict().items()
-        }
-        write(model, args, step=args.total_timesteps, weights=weights)
+        write(model, args, step=state.step, weights=state.agent.online.cpu().state_dict())
     return folder
 
 

@@ -80,51 +80,46 @@ def _newton_backward(dB: Tensor, dZ: Tensor, saved: Saved) -> Tensor:
     return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8
 
 
-# Autograd. Algorithm 1 runs on a detached V; these two tie its results to V through Algorithm 2.
+# Autograd. Algorithm 1 runs on a detached V, and Algorithm 2 ties its results back to V.
 
 
-class _Weight(torch.autograd.Function):
+class _Tie(torch.autograd.Function):
     generate_vmap_rule = True
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        V, *_, saved = inputs
+        ctx.save_for_backward(V, *saved)
+
+    @staticmethod
+    def saved(ctx: Any) -> Saved:
+        V, norm, Z, S, *B = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative must see that these depend on V
+            return _newton_forward(V, len(B) - 1)
+        return norm, Z, S, *B
+
+
+class _TieWeight(_Tie):
     @staticmethod
     def forward(V: Tensor, W: Tensor, saved: Saved) -> Tensor:
         return W.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        V, _, saved = inputs
-        ctx.save_for_backward(V, *saved)
-
-    @staticmethod
     def backward(ctx: Any, dW: Tensor) -> Any:
         with _without_autocast(dW):
-            return oni_backward(dW, _saved(ctx)), None, None
+            return oni_backward(dW, _Tie.saved(ctx)), None, None
 
 
-class _Factors(torch.autograd.Function):
-    generate_vmap_rule = True
-
+class _TieFactors(_Tie):
     @staticmethod
     def forward(V: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
         _, Z, _, *B = saved
         return B[-1].detach(), Z.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        V, saved = inputs
-        ctx.save_for_backward(V, *saved)
-
-    @staticmethod
     def backward(ctx: Any, dB: Tensor, dZ: Tensor) -> Any:
         with _without_autocast(dZ):
-            return _newton_backward(dB, dZ, _saved(ctx)), None
-
-
-def _saved(ctx: Any) -> Saved:
-    V, norm, Z, S, *B = ctx.saved_tensors
-    if torch.is_grad_enabled():  # create_graph=True: a second derivative must see these depend on V
-        return _newton_forward(V, len(B) - 1)
-    return norm, Z, S, *B
+            return _newton_backward(dB, dZ, _Tie.saved(ctx)), None
 
 
 def orthogonalize(V: Tensor, T: int) -> Tensor:
@@ -134,7 +129,7 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
         raise ValueError(f"V must be a real matrix or kernel, not {V.dtype} {tuple(V.shape)}")
     matrix = V.flatten(1).to(torch.promote_types(V.dtype, torch.float32))
     with _without_autocast(V):
-        W = _Weight.apply(matrix, *oni_forward(matrix.detach(), min(T, PRINTED_STEPS)))
+        W = _TieWeight.apply(matrix, *oni_forward(matrix.detach(), min(T, PRINTED_STEPS)))
         for _ in range(PRINTED_STEPS, T):
             W = 1.5 * W - 0.5 * (W @ W.T) @ W  # line 6 times Z: the same step, but stable
     return W.reshape(V.shape).to(V.dtype)
@@ -159,7 +154,9 @@ def _without_autocast(X: Tensor) -> AbstractContextManager[Any]:
 class _Layer(nn.Module):
     T: int
 
-    def __init__(self, *args: Any, T: int = 2, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, T: int = 2, device: Any = None, **kwargs: Any) -> None:
+        if device is not None:  # named above, because nn.utils.skip_init looks for it
+            kwargs["device"] = device
         super().__init__(*args, **kwargs)
         self._start(T)
 
@@ -179,16 +176,18 @@ def _must_be_called(layer: nn.Module, inputs: Any) -> None:
 class ONILinear(_Layer, nn.Linear):
     """`nn.Linear`, with its arguments and `T=`. `.weight` is the proxy V."""
 
-    _held: Saved = ()
+    _held: tuple[Tensor, Saved] | None = None  # set by `hold`: V, and lines 1 to 7 of it
 
     def forward(self, input: Tensor) -> Tensor:
         V = self.weight
         if not self._regroups() or _autocasting(V):
             return F.linear(input, orthogonalize(V, self.T), self.bias)
-        _, Z, _, *B = saved = self._held or _newton_forward(V.detach(), self.T)
-        B_T = B[-1]
-        if torch.is_grad_enabled() or not self._held:
-            B_T, Z = _Factors.apply(V, saved)
+        if not self._held or self._held[0] is not V:
+            B_T, Z = _TieFactors.apply(V, _newton_forward(V.detach(), self.T))
+        elif torch.is_grad_enabled():
+            B_T, Z = _TieFactors.apply(V, self._held[1])
+        else:
+            _, Z, *_, B_T = self._held[1]
         # Line 8 as (x Zᵀ) B_Tᵀ: a batch has fewer rows than Z has columns, so this is cheaper.
         return F.linear(F.linear(input, Z), B_T, self.bias)
 
@@ -196,7 +195,7 @@ class ONILinear(_Layer, nn.Linear):
         return self.T <= PRINTED_STEPS and self.weight.dtype in (torch.float32, torch.float64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_held": ()}  # a copy has not asked to be held
+        return super().__getstate__() | {"_held": None}  # a copy has not asked to be held
 
 
 class ONIConv2d(_Layer, nn.Conv2d):
@@ -230,32 +229,32 @@ def apply_oni(model: Model, layers: Iterable[int], T: int) -> Model:
     for layer in chosen:  # only now, so that a refusal leaves the model as it was
         layer.__class__ = ONILinear if isinstance(layer, nn.Linear) else ONIConv2d
         layer._start(T)
-        layer._held = ()
+        release(layer)
     return model
 
 
+@torch.inference_mode(False)  # what is held may be used for training
 def hold(model: nn.Module) -> None:
     """Run lines 1 to 7 for each ONILinear now, and reuse them until the next `hold` or `release`.
 
-    Call it again whenever V changes. No cheap check could: fused Adam leaves no trace on a tensor.
+    Call it again whenever V or T changes. No cheap check could tell: fused Adam leaves no trace.
     """
     for layer in model.modules():
         if isinstance(layer, ONILinear) and layer._regroups():
-            with _without_autocast(layer.weight):
-                fresh = _newton_forward(layer.weight.detach(), layer.T)
-            if layer.weight.is_cuda and _layout(layer._held) == _layout(fresh):
-                for old, new in zip(layer._held, fresh, strict=True):
-                    old.copy_(new)  # a CUDA graph keeps reading the addresses that it recorded
-            else:
-                layer._held = fresh
-
-
-def _layout(saved: Saved) -> list[Any]:
-    return [(X.shape, X.dtype, X.device) for X in saved]
+            V, old = layer.weight, layer._held[1] if layer._held else ()
+            with _without_autocast(V):
+                saved = _newton_forward(V.detach(), layer.T)
+            if V.is_cuda and _layout(old) == _layout(saved):  # CUDA graphs read the old addresses
+                saved = tuple(X.copy_(new) for X, new in zip(old, saved, strict=True))
+            layer._held = V, saved
 
 
 def release(model: nn.Module) -> None:
     """End `hold`: every call builds from the current V again."""
     for layer in model.modules():
         if isinstance(layer, ONILinear):
-            layer._held = ()
+            layer._held = None
+
+
+def _layout(saved: Saved) -> list[Any]:
+    return [(X.shape, X.dtype, X.device) for X in saved]

@@ -55,7 +55,8 @@ def spread(values: np.ndarray, digits: int = 2) -> str:
 
 
 def table(header: list[str], rows: Iterable[list[object]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
+    lines: list[Iterable[object]] = [header, ["---"] * len(header), *rows]
+    for row in lines:
         print("|", " | ".join(map(str, row)), "|")
     print(flush=True)
 

@@ -1,0 +1,33 @@
+import shutil
+
+import pytest
+import torch
+from helpers import short
+
+import dqn_oni_minatar as dqn
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """A short run that was never stopped."""
+    return dqn.train(short(tmp_path_factory.mktemp("reference")))
+
+
+@pytest.fixture
+def finished(reference, tmp_path):
+    """A copy of it to change."""
+    return shutil.copytree(reference, tmp_path / "finished")
+
+
+@pytest.fixture
+def unfinished(finished):
+    """As if it had been killed just before it wrote model.pt."""
+    (finished / "model.pt").unlink()
+    return finished

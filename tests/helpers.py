@@ -1,0 +1,77 @@
+"""Short real runs, and reading what they leave."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import dqn_oni_minatar as dqn
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+# Long enough to wrap the replay, copy the target, evaluate, and write several checkpoints.
+SHORT = {
+    "device": "cpu",
+    "total_timesteps": 1230,
+    "learning_starts": 100,
+    "exploration_steps": 600,
+    "buffer_size": 400,
+    "batch_size": 8,
+    "target_network_frequency": 90,
+    "conv_channels": 4,
+    "hidden_dim": 16,
+    "eval_frequency": 500,
+    "eval_steps": 50,
+    "max_episode_steps": 40,
+    "checkpoint_frequency": 200,
+}
+
+
+def short(folder=None, **changes):
+    return replace(dqn.Args(**SHORT), run_dir=folder and str(folder), **changes)
+
+
+def launch(*flags, script=ROOT / "dqn_oni_minatar.py", **options):
+    """The same short run, as a process. Later flags win."""
+    defaults = [word for name, value in SHORT.items() for word in (dqn.flag(name), value)]
+    return subprocess.Popen(
+        [sys.executable, *map(str, [script, *defaults, *flags])],
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.001)
+
+
+def curves(folder):
+    """Every point of every tag but the speed, with TensorBoard's own clean-up switched off."""
+    events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
+    return {
+        tag: [(event.step, event.value) for event in events.Scalars(tag)]
+        for tag in events.Tags()["scalars"]
+        if tag != "charts/SPS"
+    }
+
+
+def weights(folder):
+    return torch.load(Path(folder, "model.pt"), weights_only=True)["weights"]
+
+
+def assert_same_run(folder, reference):
+    assert_close(weights(folder), weights(reference), atol=0, rtol=0)
+    assert curves(folder) == curves(reference)
+
+
+def contents(folder):
+    return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.name != ".lock"}

@@ -1,0 +1,110 @@
+"""The replay against a naive list of whole transitions."""
+
+import tracemalloc
+
+import numpy as np
+import psutil
+import pytest
+from helpers import curves, short
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import dqn_oni_minatar as dqn
+
+
+def rows(batch):
+    return [
+        (obs.tobytes(), int(action), float(reward), next_obs.tobytes(), bool(terminated))
+        for obs, action, reward, next_obs, terminated in zip(*batch, strict=True)
+    ]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(
+    history=st.integers(1, 4),
+    spare=st.integers(2, 12),
+    games=st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=12),
+)
+@example(history=4, spare=2, games=[(1, True), (2, False), (3, True)] * 3)
+def test_samples_equal_a_naive_list(history, spare, games):
+    size, rng = history + spare, np.random.default_rng(0)
+    replay, naive, frame = dqn.Replay(size, (1,), history), {}, 0  # a frame holds its own number
+    for length, terminates in games:
+        frame += 1
+        obs = bytes([frame] * history)
+        replay.add_first(np.uint8([frame]))
+        for t in range(length):
+            frame += 1
+            next_obs, terminated = obs[1:] + bytes([frame]), terminates and t == length - 1
+            naive[frame] = (obs, frame % 6, frame / 2, next_obs, terminated)
+            replay.add(frame % 6, frame / 2, np.uint8([frame]), terminated)
+            obs = next_obs
+            kept = {row for i, row in naive.items() if frame <= size or i > frame - spare}
+            assert set(rows(replay.sample(300, rng))) == kept
+
+
+def test_sampling_is_uniform():
+    replay = dqn.Replay(12, (1,), 2)
+    for number, length in enumerate([5, 1, 1, 2, 4]):
+        replay.add_first(np.uint8([0]))
+        for t in range(length):
+            replay.add(10 * number + t, 0, np.uint8([0]), t == length - 1)
+    _, counts = np.unique(replay.sample(70_000, np.random.default_rng(0))[1], return_counts=True)
+    assert counts == pytest.approx([10_000] * 7, rel=0.04)
+
+
+@pytest.mark.parametrize("history", [1, 4])
+def test_a_real_run_learns_from_what_it_acted_on(history, monkeypatch):
+    played, learned, scores = set(), [], []
+    step, update = dqn.Game.step, dqn.Agent.update
+
+    def recording_step(game, action):
+        obs = game.obs.tobytes()
+        reward, terminated = step(game, action)
+        assert terminated == game.env.game.env.terminal  # so a time limit bootstraps
+        assert (game.obs[-1] == game.env.game.state().transpose(2, 0, 1)).all()
+        played.add((obs, action, reward, game.obs.tobytes(), terminated))
+        if game.over:
+            scores.append(game.score)
+        return reward, terminated
+
+    def recording_update(agent, *batch):
+        learned.append(rows(batch))
+        update(agent, *batch)
+
+    monkeypatch.setattr(dqn.Game, "step", recording_step)
+    monkeypatch.setattr(dqn.Agent, "update", recording_update)
+    args = short("run", env_id="invaders", history_length=history, eval_frequency=0)
+    logged = curves(dqn.train(args))
+    assert len(learned) == (1230 - 100) // 4
+    assert {row for batch in learned for row in batch} <= played
+    assert [score for _, score in logged["charts/episodic_return"]] == scores
+    lengths = [length for _, length in logged["charts/episodic_length"]]
+    assert min(lengths) < max(lengths) == 40  # both kinds of ending took place
+
+
+def test_each_frame_is_stored_once_and_saving_and_loading_copy_none(tmp_path):
+    args = dqn.resolve(short(tmp_path, buffer_size=100_000))
+    state = dqn.restore(tmp_path, args)
+    size = sum(x.nbytes for x in state.replay.arrays().values())
+    assert 100_000 * 400 < size < 100_000 * 425
+    assert dqn.replay_gb(args) == size / 1e9
+
+    state.replay.count = 1_000
+    dqn.save_checkpoint(tmp_path, args, state)
+    assert (tmp_path / "checkpoint.pt").stat().st_size < size / 50  # only what is filled
+
+    state.replay.count = 250_000
+    state.replay.frame[:] = 1
+    views = state.replay.state_dict()
+    assert np.shares_memory(views["frame"].numpy(), state.replay.frame)
+    tracemalloc.start()
+    dqn.save_checkpoint(tmp_path, args, state)
+    saved = dqn.read(tmp_path / "checkpoint.pt")
+    state.replay.load_state_dict(saved["replay"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size / 5
+    assert (tmp_path / "checkpoint.pt").stat().st_size < 1.02 * size
+    mapped = [m.path for m in psutil.Process().memory_maps()]
+    assert str(tmp_path / "checkpoint.pt") in mapped  # torch's side of it is the file itself
