@@ -118,7 +118,7 @@ class Args:
     end_e: float = 0.01
     """final exploration rate (Table 1)"""
     exploration_steps: Count = 250_000
-    """the step at which the linear decay reaches the final rate (Table 1)"""
+    """the step, counting the warm-up, by which the rate has decayed linearly (Table 1)"""
     learning_starts: Count = 20_000
     """warm-up steps before the first update (Table 1)"""
     buffer_size: Count = 1_000_000
@@ -486,9 +486,40 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-# Settings, run folder and checkpoint. None of the method is below, until Training.
+# State
 
-FORMAT_VERSION = 1  # of checkpoint.pt and model.pt
+
+class State:
+    """Everything on which the rest of a run depends. It starts from the seed alone."""
+
+    def __init__(self, args: Args) -> None:
+        torch.manual_seed(args.seed)  # used for the initial weights only
+        self.rng = np.random.default_rng(args.seed)  # exploration and sampling
+        self.game = Game(args, args.seed)
+        self.agent = Agent(args, self.game.frame_shape, self.game.num_actions)
+        self.replay = Replay(args.buffer_size, self.game.frame_shape, args.history_length)
+        self.step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rng": self.rng.bit_generator.state,
+            "game": self.game.state_dict(),
+            "agent": self.agent.state_dict(),
+            "replay": self.replay.state_dict(),
+            "step": self.step,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+        self.game.load_state_dict(state["game"])
+        self.agent.load_state_dict(state["agent"])
+        self.replay.load_state_dict(state["replay"])
+        self.step = state["step"]
+
+
+# Settings and files. This is bookkeeping: the method goes on at Training, below.
+
+FORMAT_VERSION = 1  # of args.json, checkpoint.pt and model.pt
 EVENTS = "events.out.tfevents.*"
 LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
 MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow
@@ -544,14 +575,15 @@ def resolve(args: Args) -> Args:
     args = replace(args, env_id=resolve_env_id(args.env_id), oni_layers=layers, device=device)
     if args.buffer_size < (least := args.batch_size + args.history_length + 1):
         sys.exit(f"--buffer-size must be at least {least}, for a batch and its history")
-    if (needed := replay_gb(args)) > (memory := psutil.virtual_memory().total / 1e9):
+    needed, memory = replay_bytes(args) / 1e9, psutil.virtual_memory().total / 1e9
+    if needed > memory:
         sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {memory:,.1f} GB")
     return replace(args, run_dir=str(choose_folder(args)))
 
 
-def replay_gb(args: Args) -> float:
+def replay_bytes(args: Args) -> int:
     slot = Replay(1, Game(args, 0).frame_shape, args.history_length)
-    return args.buffer_size * sum(x.nbytes for x in slot.arrays().values()) / 1e9
+    return args.buffer_size * sum(x.nbytes for x in slot.arrays().values())
 
 
 def choose_folder(args: Args) -> Path:
@@ -636,66 +668,50 @@ def claim(folder: Path, args: Args) -> Iterator[None]:
     except filelock.Timeout:
         sys.exit(f"{folder} is in use by a live run: stop it, or choose another --run-dir")
     except OSError as error:
-        sys.exit(f"Cannot write to --run-dir {folder} ({error})")
+        sys.exit(f"Cannot go on with --run-dir {folder}: {error}")
     except KeyboardInterrupt:
         say(f"Interrupted. To continue {folder}, run the same command with --resume")
         sys.exit(130)
 
 
-@dataclass
-class State:
-    """Everything on which the rest of a run depends."""
-
-    agent: Agent
-    replay: Replay
-    game: Game
-    rng: np.random.Generator
-    step: int = 0
-
-
 def save_checkpoint(folder: Path, args: Args, state: State) -> None:
-    write(
-        folder / "checkpoint.pt",
-        args,
-        agent=state.agent.state_dict(),
-        replay=state.replay.state_dict(),
-        game=state.game.state_dict(),
-        rng=state.rng.bit_generator.state,
-        step=state.step,
-        event_sizes={path.name: path.stat().st_size for path in folder.glob(EVENTS)},
-    )
+    event_sizes = {path.name: path.stat().st_size for path in folder.glob(EVENTS)}
+    write(folder / "checkpoint.pt", args, event_sizes=event_sizes, **state.state_dict())
 
 
-def restore(folder: Path, args: Args) -> State:
-    """The state at the last checkpoint, or else at step 0, with the curves cut back to it."""
-    torch.manual_seed(args.seed)
-    game = Game(args, args.seed)
-    agent = Agent(args, game.frame_shape, game.num_actions)
-    replay = Replay(args.buffer_size, game.frame_shape, args.history_length)
-    state, event_sizes = State(agent, replay, game, np.random.default_rng(args.seed)), {}
-    if (folder / "checkpoint.pt").exists():
-        saved = read(folder / "checkpoint.pt")
+def rewind(folder: Path, args: Args, state: State) -> None:
+    """Take a new state and the folder's curves to the last checkpoint, or else to step 0."""
+    event_sizes = {}
+    if (path := folder / "checkpoint.pt").exists():
+        saved = read(path)
         if changed := conflicts(args, saved):
-            sys.exit(f"Cannot resume from {folder / 'checkpoint.pt'}: {'; '.join(changed)}")
-        agent.load_state_dict(saved["agent"])
-        replay.load_state_dict(saved["replay"])
-        game.load_state_dict(saved["game"])
-        state.rng.bit_generator.state = saved["rng"]
-        state.step, event_sizes = saved["step"], saved["event_sizes"]
+            sys.exit(f"Cannot resume from {path}: {'; '.join(changed)}")
+        state.load_state_dict(saved)
+        event_sizes = saved["event_sizes"]
     write(folder / "args.json", args, versions={name: version(name) for name in LIBRARIES})
     for path in folder.glob(EVENTS):  # TensorBoard ignores purge_step, and would show points twice
         if path.name in event_sizes:
             os.truncate(path, event_sizes[path.name])
         else:
             path.unlink()
-    return state
+
+
+def is_finished(folder: Path, args: Args) -> bool:
+    """Whether the run has reached its last step. A shorter, finished run must be extensible."""
+    step = read(folder / "model.pt")["step"] if (folder / "model.pt").exists() else 0
+    if step == args.total_timesteps:
+        return True
+    too_long_to_repeat = step > args.checkpoint_frequency + args.max_episode_steps
+    if too_long_to_repeat and not (folder / "checkpoint.pt").exists():
+        sys.exit(f"{folder} has no checkpoint.pt, so --total-timesteps cannot extend it")
+    return False
 
 
 # Training
 
 
 def epsilon_at(step: int, args: Args) -> float:
-    """start_e through the warm-up, then linear, reaching end_e at step exploration_steps."""
+    """start_e through the warm-up; then linear, to end_e at step exploration_steps or at once."""
     progress = (step - args.learning_starts) / max(args.exploration_steps - args.learning_starts, 1)
     return args.start_e + (args.end_e - args.start_e) * min(max(progress, 0), 1)
 
@@ -734,9 +750,9 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
         if game.over:
             writer.add_scalar("charts/episodic_return", game.score, step)
             writer.add_scalar("charts/episodic_length", game.length, step)
-            # Due if the game passed a multiple. Not at the last step: a longer run logs less there.
-            period = args.checkpoint_frequency
-            if period and step % period < game.length and not last:
+            period, began = args.checkpoint_frequency, step - game.length
+            due = period > 0 and step // period > began // period
+            if due and not last:  # an extended run must not keep the last step's extra points
                 writer.flush()
                 save_checkpoint(Path(writer.log_dir), args, state)
 
@@ -746,24 +762,25 @@ def train(args: Args) -> Path:
     args = resolve(args)
     folder = Path(str(args.run_dir))
     with claim(folder, args):
-        model = folder / "model.pt"
-        if model.exists() and read(model)["step"] == args.total_timesteps:
+        if is_finished(folder, args):
             say(f"{folder} is finished; a larger --total-timesteps extends it")
             return folder
         if args.device != "cpu":
             torch.cuda.set_device(torch.device(args.device).index or 0)  # where graphs are recorded
             torch.backends.cudnn.deterministic = True
-        state = restore(folder, args)
+        state = State(args)
+        rewind(folder, args, state)
         variant = f"DQN-ONI{list(args.oni_layers)}, T={args.oni_iterations}," if args.oni else "DQN"
         say(f"{variant} on {args.env_id}, seed {args.seed}, device {args.device}")
         say(f"Steps {state.step:,} to {args.total_timesteps:,}, logged in {folder}")
-        size = f"{replay_gb(args):.2g} GB"
+        size = tqdm.format_sizeof(replay_bytes(args), "B")
         say(f"A full replay needs {size} of memory, and twice that of disk to replace a checkpoint")
         if args.env_id not in REFERENCE_SCORES:
             say(f"The paper gives no reference scores for {args.env_id}: no normalized score")
         with SummaryWriter(folder, flush_secs=10) as writer:
             learn(args, state, writer)
-        write(model, args, step=state.step, weights=state.agent.online.cpu().state_dict())
+        weights = state.agent.online.cpu().state_dict()
+        write(folder / "model.pt", args, step=state.step, weights=weights)
     return folder
 
 

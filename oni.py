@@ -7,7 +7,10 @@ and moved T Newton steps towards an orthogonal matrix:
     model = oni.apply_oni(model, layers=(-2,), T=2)  # the penultimate layer, as in the paper
 
 At the paper's T of 1 or 2, W is far from orthogonal. T=0 is not "off": it still centres and scales.
-There is no gain and no epsilon. Letters and line numbers are the paper's, and dX is dL/dX.
+There is no gain and no epsilon. A layer's `.weight` is V, so code that reads it instead of calling
+the layer (pruning, fusion) needs `orthogonalize(layer.weight, layer.T)`.
+
+Letters and line numbers are the paper's, and dX is dL/dX.
 """
 
 from collections.abc import Iterable
@@ -24,14 +27,8 @@ Model = TypeVar("Model", bound=nn.Module)
 PRINTED_STEPS = 5  # the paper's largest T; past it, line 6 amplifies float32 rounding
 
 
-# Algorithm 1. It is cut before line 8, and Algorithm 2 to match, so that ONILinear need not form W.
-
-
-def oni_forward(V: Tensor, T: int) -> tuple[Tensor, Saved]:
-    """Algorithm 1: the weight W of a proxy matrix V, and what `oni_backward` needs."""
-    _, Z, _, *B = saved = _newton_forward(V, T)  # lines 1 to 7
-    W = B[T] @ Z  # line 8
-    return W, saved
+# Algorithm 1. It is cut before line 8, and Algorithm 2 to match, because ONILinear never forms W:
+# it trains through the two `_newton` halves, and the rest is the gradient of a linear layer.
 
 
 def _newton_forward(V: Tensor, T: int) -> Saved:
@@ -49,12 +46,20 @@ def _newton_forward(V: Tensor, T: int) -> Saved:
     return norm, Z, S, *B
 
 
+def oni_forward(V: Tensor, T: int) -> tuple[Tensor, Saved]:
+    """Algorithm 1: the weight W of a proxy matrix V, and what `oni_backward` needs."""
+    saved = _newton_forward(V, T)  # lines 1 to 7
+    norm, Z, S, *B = saved
+    W = B[T] @ Z  # line 8
+    return W, saved
+
+
 # Algorithm 2
 
 
 def oni_backward(dW: Tensor, saved: Saved) -> Tensor:
     """Algorithm 2: dL/dV from dL/dW, without autograd."""
-    _, Z, _, *B = saved
+    norm, Z, S, *B = saved
     dB = dW @ Z.T  # line 1
     dZ = B[-1].T @ dW  # line 6, first term
     return _newton_backward(dB, dZ, saved)
@@ -84,42 +89,45 @@ def _newton_backward(dB: Tensor, dZ: Tensor, saved: Saved) -> Tensor:
 
 
 class _Tie(torch.autograd.Function):
+    """Its inputs are V, then what Algorithm 1 gave. Only V gets a gradient."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        V, *_, saved = inputs
-        ctx.save_for_backward(V, *saved)
-
-    @staticmethod
-    def saved(ctx: Any) -> Saved:
-        V, norm, Z, S, *B = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative must see that these depend on V
-            return _newton_forward(V, len(B) - 1)
-        return norm, Z, S, *B
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
 
 
 class _TieWeight(_Tie):
     @staticmethod
-    def forward(V: Tensor, W: Tensor, saved: Saved) -> Tensor:
+    def forward(V: Tensor, W: Tensor, *saved: Tensor) -> Tensor:
         return W.clone()
 
     @staticmethod
     def backward(ctx: Any, dW: Tensor) -> Any:
-        with _without_autocast(dW):
-            return oni_backward(dW, _Tie.saved(ctx)), None, None
+        V, W, *saved = ctx.saved_tensors
+        with _without_autocast(V):
+            return oni_backward(dW, _for_backward(V, saved)), None, *[None] * len(saved)
 
 
 class _TieFactors(_Tie):
     @staticmethod
-    def forward(V: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
-        _, Z, _, *B = saved
-        return B[-1].detach(), Z.detach()
+    def forward(V: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor]:
+        norm, Z, S, *B = saved
+        return B[-1].view_as(S), Z.view_as(Z)
 
     @staticmethod
     def backward(ctx: Any, dB: Tensor, dZ: Tensor) -> Any:
-        with _without_autocast(dZ):
-            return _newton_backward(dB, dZ, _Tie.saved(ctx)), None
+        V, *saved = ctx.saved_tensors
+        with _without_autocast(V):
+            return _newton_backward(dB, dZ, _for_backward(V, saved)), *[None] * len(saved)
+
+
+def _for_backward(V: Tensor, saved: list[Tensor]) -> Saved:
+    norm, Z, S, *B = saved
+    if torch.is_grad_enabled():  # a second derivative must see that these depend on V
+        return _newton_forward(V, len(B) - 1)
+    return norm, Z, S, *B
 
 
 def orthogonalize(V: Tensor, T: int) -> Tensor:
@@ -129,7 +137,8 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
         raise ValueError(f"V must be a real matrix or kernel, not {V.dtype} {tuple(V.shape)}")
     matrix = V.flatten(1).to(torch.promote_types(V.dtype, torch.float32))
     with _without_autocast(V):
-        W = _TieWeight.apply(matrix, *oni_forward(matrix.detach(), min(T, PRINTED_STEPS)))
+        W, saved = oni_forward(_detached(matrix), min(T, PRINTED_STEPS))
+        W = _TieWeight.apply(matrix, W, *saved)
         for _ in range(PRINTED_STEPS, T):
             W = 1.5 * W - 0.5 * (W @ W.T) @ W  # line 6 times Z: the same step, but stable
     return W.reshape(V.shape).to(V.dtype)
@@ -138,6 +147,10 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
 def _check(T: int) -> None:
     if not isinstance(T, Integral) or T < 0:
         raise ValueError(f"T must be an integer, 0 or more, not {T!r}")
+
+
+def _detached(V: Tensor) -> Tensor:
+    return V if torch.compiler.is_exporting() else V.detach()  # an export drops our backward
 
 
 def _autocasting(X: Tensor) -> bool:
@@ -182,13 +195,12 @@ class ONILinear(_Layer, nn.Linear):
         V = self.weight
         if not self._regroups() or _autocasting(V):
             return F.linear(input, orthogonalize(V, self.T), self.bias)
-        if not self._held or self._held[0] is not V:
-            B_T, Z = _TieFactors.apply(V, _newton_forward(V.detach(), self.T))
-        elif torch.is_grad_enabled():
-            B_T, Z = _TieFactors.apply(V, self._held[1])
+        held = self._held[1] if self._held and self._held[0] is V else None
+        if held and not torch.is_grad_enabled():  # only a shortcut: there is no gradient to tie
+            norm, Z, S, *_, B_T = held
         else:
-            _, Z, *_, B_T = self._held[1]
-        # Line 8 as (x Zᵀ) B_Tᵀ: a batch has fewer rows than Z has columns, so this is cheaper.
+            B_T, Z = _TieFactors.apply(V, *(held or _newton_forward(_detached(V), self.T)))
+        # Line 8 as (x Zᵀ) B_Tᵀ, which is cheaper than forming W for a batch smaller than d_i.
         return F.linear(F.linear(input, Z), B_T, self.bias)
 
     def _regroups(self) -> bool:

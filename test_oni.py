@@ -431,10 +431,13 @@ def test_inference_mode_then_training(case):
 WRAPPERS = {
     "compile": lambda layer, x: torch.compile(layer, fullgraph=True, backend="aot_eager")(x),
     "checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+    "export": lambda layer, x: torch.export.export(layer, (x,)).module()(x),
+    "trace": lambda layer, x: torch.jit.trace(layer, x)(x),
     "vmap": lambda layer, x: torch.vmap(layer)(x),
 }
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_wrappers_keep_output_and_gradient(case, wrapper):
     layer, x = (item.double() for item in case)

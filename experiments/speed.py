@@ -67,7 +67,7 @@ class Run:
     def __init__(self, args: dqn.Args) -> None:
         self.folder = tempfile.TemporaryDirectory()
         self.args = dqn.resolve(replace(args, run_dir=self.folder.name))
-        self.state = dqn.restore(Path(self.folder.name), self.args)
+        self.state = dqn.State(self.args)
         self.writer = SummaryWriter(self.folder.name)
 
     def __call__(self, steps: int = TURN) -> None:

@@ -85,10 +85,10 @@ def test_a_real_run_learns_from_what_it_acted_on(history, monkeypatch):
 
 def test_each_frame_is_stored_once_and_saving_and_loading_copy_none(tmp_path):
     args = dqn.resolve(short(tmp_path, buffer_size=100_000))
-    state = dqn.restore(tmp_path, args)
+    state = dqn.State(args)
     size = sum(x.nbytes for x in state.replay.arrays().values())
     assert 100_000 * 400 < size < 100_000 * 425
-    assert dqn.replay_gb(args) == size / 1e9
+    assert dqn.replay_bytes(args) == size
 
     state.replay.count = 1_000
     dqn.save_checkpoint(tmp_path, args, state)

@@ -211,6 +211,12 @@ def test_a_folder_with_a_run_is_refused(finished):
     refused(short(finished), "holds a run")
 
 
+def test_a_run_without_its_checkpoint_is_not_trained_over(finished):
+    (finished / "checkpoint.pt").unlink()
+    refused(short(finished, resume=True, total_timesteps=2000), "no checkpoint.pt")
+    assert dqn.train(short(finished, resume=True)) == finished
+
+
 def test_another_programs_curves_are_kept():
     Path("theirs").mkdir()
     Path("theirs/events.out.tfevents.1").write_text("curves")

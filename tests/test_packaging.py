@@ -1,0 +1,96 @@
+"""The ways in which the project reaches a user."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SHORT, weights
+from torch.testing import assert_close
+
+import dqn_oni_minatar as dqn
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_install_trains_outside_the_checkout(route, reference, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
+        shutil.copy(path, source)
+    pip, offline = (
+        [sys.executable, "-m", "pip"],
+        ["--no-deps", "--no-index", "--no-build-isolation"],
+    )
+    if route == "wheel":
+        run(*pip, "wheel", *offline, source)
+        [package] = Path().glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            run(*git, *command)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--target", "site", package)
+    assert sorted(p.name for p in Path("site").glob("*.py")) == ["dqn_oni_minatar.py", "oni.py"]
+    [installed] = distributions(path=["site"])
+    assert [r for r in installed.requires if "extra" not in r] == ["torch>=2.11"]
+
+    flags = [word for name, value in SHORT.items() for word in (dqn.flag(name), value)]
+    path = os.pathsep.join(["site", *filter(None, [os.getenv("PYTHONPATH")])])
+    env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    run(sys.executable, "-m", "dqn_oni_minatar", *flags, "--run-dir", "run", env=env)
+    assert_close(weights("run"), weights(reference), atol=0, rtol=0)
+
+
+def test_oni_imports_only_torch_and_the_standard_library():
+    imported = re.findall(r"^\s*(?:from|import) (\w+)", (ROOT / "oni.py").read_text("utf-8"), re.M)
+    assert set(imported) - sys.stdlib_module_names == {"torch"}
+
+
+def test_the_three_lists_of_dependencies_agree():
+    pinned = (ROOT / "requirements.txt").read_text().split()
+    header = (
+        (ROOT / "dqn_oni_minatar.py").read_text("utf-8").split("# ///")[1].removeprefix(" script")
+    )
+    assert tomllib.loads(header.replace("\n#", "\n"))["dependencies"] == pinned
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = project["dependencies"] + project["optional-dependencies"]["minatar"]
+    assert sorted(r.split(">=")[0] for r in ranges) == [pin.split("==")[0] for pin in pinned]
+
+
+def test_the_readmes_example_runs():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    exec(code, names := {})
+    assert names["model"][2].T == 2 and names["model"][2].weight.grad.any()
+
+
+def test_a_stored_run_of_format_1_opens_and_extends():
+    folder = shutil.copytree(ROOT / "tests/data/format-1", "run")
+    model = torch.load("run/model.pt", weights_only=True)
+    args = dqn.Args(**model["args"])
+    game = dqn.Game(args, 0)
+    network = dqn.QNetwork(args, game.frame_shape, game.num_actions)
+    network.load_state_dict(model["weights"])
+    game.reset()
+    q = network(torch.from_numpy(game.obs[None]))[0].tolist()
+    assert q == pytest.approx(json.loads(Path("run/q_at_reset.json").read_text()), abs=1e-5)
+
+    # The checkpoint leads to the same weights again.
+    Path("run/model.pt").unlink()
+    stored = json.loads(Path("run/args.json").read_text())["args"]
+    dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True}))
+    assert_close(weights(folder), model["weights"], atol=1e-4, rtol=0)
+    dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
+    assert dqn.read(Path("run/checkpoint.pt"))["step"] > model["step"]
