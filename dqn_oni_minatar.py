@@ -23,6 +23,7 @@ import math
 import os
 import re
 import sys
+import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -58,11 +59,15 @@ def parse_count(words: list[str]) -> int:
     return int(Fraction(text))
 
 
-Count = Annotated[
-    int,
-    tyro.constructors.PrimitiveConstructorSpec(
-        1, "INT", parse_count, lambda n: isinstance(n, int), lambda n: [str(n)]
-    ),
+def parse_positions(words: list[str]) -> tuple[int, ...]:
+    """-2 -3, -2,-3 and the paper's [−2&−3] are the same layers."""
+    return tuple(map(int, re.findall(r"[^\s,&()\[\]]+", " ".join(words).replace("−", "-"))))
+
+
+Spec = tyro.constructors.PrimitiveConstructorSpec
+Count = Annotated[int, Spec(1, "INT", parse_count, np.isscalar, lambda n: [str(n)])]
+Positions = Annotated[
+    tuple[int, ...], Spec("*", "INT ...", parse_positions, np.iterable, lambda x: list(map(str, x)))
 ]
 
 
@@ -93,7 +98,7 @@ class Args:
     # ONI
     oni: bool = True
     """--no-oni is plain DQN, from the same initial weights"""
-    oni_layers: tuple[int, ...] = (-2,)
+    oni_layers: Positions = (-2,)
     """positions from the output: -2 is the hidden layer, -3 the last convolution (Section 3.5)"""
     oni_iterations: int = 1
     """Newton steps T (Section 4.2); 0 only centres and scales"""
@@ -785,4 +790,5 @@ def train(args: Args) -> Path:
 
 
 if __name__ == "__main__":
+    threading.excepthook = lambda _: None  # the log's thread hands its errors to `train` as well
     train(tyro.cli(Args))

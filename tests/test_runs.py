@@ -259,6 +259,17 @@ def test_a_failed_write_keeps_the_last_checkpoint(finished):
     assert_same_run(finished, dqn.train(short(total_timesteps=1500)))
 
 
+def test_a_log_that_cannot_grow_ends_the_run_in_one_line(reference):
+    flags = ["--run-dir", "run", "--checkpoint-frequency", 0]
+    process = launch(
+        *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    )
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in output
+    assert "File too large" in output.splitlines()[-1]
+    assert_same_run(dqn.train(short("run", resume=True)), reference)
+
+
 @pytest.mark.parametrize("with_oni", [False, True])
 def test_a_diverged_run_ends_with_its_step(with_oni):
     with pytest.raises(SystemExit, match=r"loss is (nan|inf) at step 500"):

@@ -54,7 +54,8 @@ def test_unclear_counts_are_refused(typed, capsys):
 
 def test_other_spellings(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert parse("--oni-layers", "-3", "-2", "-2") == parse("--oni-layers", "-2", "-3")
+    for typed in (["-2", "-3"], ["-3", "-2", "-2"], ["-2,-3"], ["-2,", "-3"], ["[−2&−3]"]):
+        assert parse("--oni-layers", *typed, "--seed", "2").oni_layers == (-2, -3)
     assert parse("--device", "CPU").device == "cpu"
     assert parse().device == ("cuda" if torch.cuda.is_available() else "cpu")
     assert parse("--run-dir", "~/a b").run_dir == str(tmp_path / "a b")
