@@ -1,9 +1,9 @@
 PYTHON ?= python3
 
 # A short run that learns in minutes. The script's own defaults are the paper's, and take hours.
-QUICK = --exp-name quick --total-timesteps 100k --history-length 1 --learning-rate 1e-3 \
-	--learning-starts 2k --exploration-steps 20k --target-network-frequency 500 \
-	--eval-frequency 10k --eval-steps 10k
+QUICK = --exp-name quick --total-timesteps 250k --history-length 1 --exploration-steps 60k \
+	--learning-rate 2e-3 --adam-eps 1e-8 --batch-size 128 --train-frequency 16 \
+	--target-network-frequency 1k --eval-frequency 25k --eval-steps 10k
 
 .PHONY: run test lint
 
