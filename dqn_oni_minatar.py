@@ -26,7 +26,7 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
@@ -84,8 +84,6 @@ class Args:
     """a label to put before the name of the run's folder"""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
-    cuda_graphs: bool = True
-    """on a GPU, record acting and updating once and replay them, without running their Python"""
     total_timesteps: Count = 5_000_000
     """length of the run (snrl)"""
     run_dir: str | None = None
@@ -186,6 +184,8 @@ class QNetwork(nn.Module):
 
 # Agent
 
+Batch = tuple[np.ndarray, ...]  # obs, action, reward, next_obs, terminated
+
 
 class Agent:
     def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
@@ -194,45 +194,37 @@ class Agent:
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = torch.optim.Adam(
-            self.online.parameters(),
-            args.learning_rate,
-            eps=args.adam_eps,
-            fused=True,
-            capturable=args.device != "cpu",
+            self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=True
         )
         # V changes once in six calls of its layer, so build from it once: hold after every change.
         oni.hold(self.online)
         oni.hold(self.target)
-        self.on_device = OnDevice(args.device, args.cuda_graphs)
 
-    def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
-        """An epsilon-greedy action for each observation of a batch."""
-        explore = [rng.random() < epsilon for _ in obs]
-        actions = [0] * len(obs) if all(explore) else self.on_device(self.greedy, obs).tolist()
-        return [
-            int(rng.integers(self.num_actions)) if random else action
-            for random, action in zip(explore, actions, strict=True)
-        ]
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     @torch.inference_mode()
-    def greedy(self, obs: Tensor) -> Tensor:
-        return self.online(obs).argmax(dim=1)
+    def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
+        """An epsilon-greedy action for each observation of a batch."""
+        exploring = [i for i in range(len(obs)) if rng.random() < epsilon]
+        actions = [0] * len(obs)
+        if len(exploring) < len(obs):  # or the network would run for nothing
+            actions = self.online(self.tensor(obs)).argmax(dim=1).tolist()
+        for i in exploring:
+            actions[i] = int(rng.integers(self.num_actions))
+        return actions
 
-    def loss(
-        self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminated: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Eq. 8, and the Q(s, a) in it. A time limit is no termination: it bootstraps."""
+        obs, action, reward, next_obs, terminated = map(self.tensor, batch)
         with torch.no_grad():
             next_value = self.target(next_obs).amax(dim=1)
             td_target = reward + self.gamma * next_value * ~terminated
         q = self.online(obs).gather(1, action[:, None])[:, 0]
         return F.mse_loss(q, td_target), q
 
-    def update(self, *batch: np.ndarray) -> None:
-        self.on_device(self.descend, *batch)
-
-    def descend(self, *batch: Tensor) -> None:
-        loss, _ = self.loss(*batch)
+    def update(self, batch: Batch) -> None:
+        loss, _ = self.loss(batch)
         self.optimizer.zero_grad()
         loss.backward()  # reaches V through Algorithm 2
         self.optimizer.step()
@@ -243,11 +235,10 @@ class Agent:
         oni.hold(self.target)
 
     @torch.no_grad()
-    def statistics(self, *arrays: np.ndarray) -> dict[str, float]:
+    def statistics(self, batch: Batch) -> dict[str, float]:
         """On a batch: the loss, Section 5.4's activation statistics, and layer -2's spectrum."""
-        batch = [torch.as_tensor(array, device=self.device) for array in arrays]
-        loss, q = self.loss(*batch)
-        activation = self.online.features(batch[0])
+        loss, q = self.loss(batch)
+        activation = self.online.features(self.tensor(batch[0]))
         layer = self.online.hidden
         W: Tensor = layer.weight
         if isinstance(layer, oni.ONILinear):
@@ -266,39 +257,16 @@ class Agent:
         return {
             "online": self.online.state_dict(),
             "target": self.target.state_dict(),
-            "adam": self.optimizer.state_dict()["state"],  # not its settings, which name the device
+            "adam": self.optimizer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.online.load_state_dict(state["online"])
         self.target.load_state_dict(state["target"])
         adam = copy.deepcopy(state["adam"])  # or Adam would keep the checkpoint's file mapped
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+        self.optimizer.load_state_dict(adam)
         oni.hold(self.online)
         oni.hold(self.target)
-
-
-class OnDevice:
-    """Calls a function of tensors on arrays. A GPU takes longer to launch these small kernels than
-    to run them, so with `graphs` they are recorded once for each batch size, and then replayed."""
-
-    def __init__(self, device: str, graphs: bool) -> None:
-        self.device, self.graphs = device, graphs and device != "cpu"
-        self.recorded: dict[tuple[str, int], Any] = {}
-
-    def __call__(self, function: Callable[..., Any], *arrays: np.ndarray) -> Any:
-        if (key := (function.__name__, len(arrays[0]))) in self.recorded:
-            graph, inputs, output = self.recorded[key]
-            for tensor, array in zip(inputs, arrays, strict=True):
-                tensor.copy_(torch.from_numpy(array), non_blocking=True)
-            graph.replay()
-            return output
-        inputs = [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
-        output = function(*inputs)
-        if self.graphs:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # records, and runs nothing
-                self.recorded[key] = graph, inputs, function(*inputs)
-        return output
 
 
 # Replay
@@ -327,8 +295,8 @@ class Replay:
         self.action[i], self.reward[i], self.terminated[i] = action, reward, terminated
         self.count += 1
 
-    def sample(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """n uniform draws of (obs, action, reward, next_obs, terminated)."""
+    def sample(self, n: int, rng: np.random.Generator) -> Batch:
+        """n transitions, drawn uniformly and with replacement."""
         # Once the ring has wrapped, its oldest frames have lost their history.
         oldest = 0 if self.count <= self.size else self.count - self.size + self.history_length
         i = rng.integers(oldest, self.count, n) % self.size
@@ -479,7 +447,7 @@ def log_statistics(
     writer: SummaryWriter, agent: Agent, replay: Replay, args: Args, step: int
 ) -> None:
     rng = np.random.default_rng([args.seed, step, 2])
-    statistics = agent.statistics(*replay.sample(STATISTICS_BATCH, rng))
+    statistics = agent.statistics(replay.sample(STATISTICS_BATCH, rng))
     if not math.isfinite(loss := statistics["losses/td_loss"]):
         sys.exit(f"The loss is {loss} at step {step:,}: training has diverged")
     for tag, value in statistics.items():
@@ -499,6 +467,7 @@ class State:
 
     def __init__(self, args: Args) -> None:
         torch.manual_seed(args.seed)  # used for the initial weights only
+        torch.backends.cudnn.deterministic = True
         self.rng = np.random.default_rng(args.seed)  # exploration and sampling
         self.game = Game(args, args.seed)
         self.agent = Agent(args, self.game.frame_shape, self.game.num_actions)
@@ -528,7 +497,7 @@ FORMAT_VERSION = 1  # of args.json, checkpoint.pt and model.pt
 EVENTS = "events.out.tfevents.*"
 LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
 MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow
-    *("run_dir", "resume", "device", "cuda_graphs", "checkpoint_frequency"),
+    *("run_dir", "resume", "device", "checkpoint_frequency"),
     *("eval_frequency", "eval_steps", "eval_epsilon", "capture_video"),
 }
 
@@ -738,7 +707,7 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
 
         learning = step > args.learning_starts
         if learning and step % args.train_frequency == 0:
-            agent.update(*replay.sample(args.batch_size, rng))
+            agent.update(replay.sample(args.batch_size, rng))
         if learning and step % args.target_network_frequency == 0:
             agent.update_target()
 
@@ -770,9 +739,6 @@ def train(args: Args) -> Path:
         if is_finished(folder, args):
             say(f"{folder} is finished; a larger --total-timesteps extends it")
             return folder
-        if args.device != "cpu":
-            torch.cuda.set_device(torch.device(args.device).index or 0)  # where graphs are recorded
-            torch.backends.cudnn.deterministic = True
         state = State(args)
         rewind(folder, args, state)
         variant = f"DQN-ONI{list(args.oni_layers)}, T={args.oni_iterations}," if args.oni else "DQN"

@@ -253,12 +253,8 @@ def hold(model: nn.Module) -> None:
     """
     for layer in model.modules():
         if isinstance(layer, ONILinear) and layer._regroups():
-            V, old = layer.weight, layer._held[1] if layer._held else ()
-            with _without_autocast(V):
-                saved = _newton_forward(V.detach(), layer.T)
-            if V.is_cuda and _layout(old) == _layout(saved):  # CUDA graphs read the old addresses
-                saved = tuple(X.copy_(new) for X, new in zip(old, saved, strict=True))
-            layer._held = V, saved
+            with _without_autocast(layer.weight):
+                layer._held = layer.weight, _newton_forward(layer.weight.detach(), layer.T)
 
 
 def release(model: nn.Module) -> None:
@@ -266,7 +262,3 @@ def release(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, ONILinear):
             layer._held = None
-
-
-def _layout(saved: Saved) -> list[Any]:
-    return [(X.shape, X.dtype, X.device) for X in saved]

@@ -80,8 +80,7 @@ class Run:
 def training(env_id: str = "asterix", device: str = "cpu", rounds: int = 15) -> None:
     """Training steps per second at Table 1's settings and final exploration rate."""
     args = dqn.Args(env_id, device=device, learning_starts=TURN, start_e=0.01, eval_frequency=0)
-    eager = replace(args, cuda_graphs=False)
-    textbook = Run(eager)
+    textbook = Run(args)
     baselines.make_textbook(textbook.state.agent, textbook.args, textbook.state.game)
     peer = baselines.make_peer(textbook.args)
     work: dict[str, Callable[[], object]] = {
@@ -90,11 +89,6 @@ def training(env_id: str = "asterix", device: str = "cpu", rounds: int = 15) -> 
         "Textbook ONI": textbook,
         "Stable-Baselines3, no ONI": partial(peer.learn, TURN, reset_num_timesteps=False),
     }
-    if device != "cpu":
-        work["ONI, `--no-cuda-graphs`"] = Run(eager)
-        work["ONI, `torch.compile` of the network, with graphs"] = compiled = Run(args)
-        compiled.state.agent.online.compile()
-        compiled.state.agent.target.compile()
     seconds = race(work, rounds)
     table(
         ["Agent", "Steps per second", "ONI's speed over this"],

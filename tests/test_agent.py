@@ -77,10 +77,10 @@ def test_update_against_a_hand_computed_target():
     obs, _, _, next_obs, _ = make_batch(n=2)
     batch = obs, np.array([0, 2]), np.float32([1, 2]), next_obs, np.array([False, True])
     # Targets: 1 + 0.5 * 8 = 5, and 2 alone. Errors: 1 - 5 = -4, and 3 - 2 = 1.
-    statistics = agent.statistics(*batch)
+    statistics = agent.statistics(batch)
     assert (statistics["losses/td_loss"], statistics["losses/q_values"]) == ((16 + 1) / 2, 2)
     target = copy.deepcopy(agent.target.state_dict())
-    agent.update(*batch)
+    agent.update(batch)
     # The gradients g are -4 and 1, and Adam's first step is -0.1 g / (|g| + 1).
     assert agent.online.output.bias.tolist() == pytest.approx([1.08, 2, 2.95, 4, 5, 6])
     assert_close(agent.target.state_dict(), target, atol=0, rtol=0)
@@ -101,7 +101,7 @@ def test_updates_follow_the_textbook_agent(T, device, monkeypatch):
     for i in range(9):
         batch = make_batch(i)
         for each in (agent, textbook):
-            each.update(*batch)
+            each.update(batch)
             if i % 3 == 1:
                 each.update_target()
         for name in ("online", "target"):
@@ -112,14 +112,13 @@ def test_updates_follow_the_textbook_agent(T, device, monkeypatch):
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
-@pytest.mark.parametrize("graphs", [False, True])
-def test_an_update_never_waits_for_the_gpu(graphs):
-    agent = make_agent("cuda", cuda_graphs=graphs, oni_layers=(-2, -3))
-    agent.update(*make_batch())
+def test_an_update_never_waits_for_the_gpu():
+    agent = make_agent("cuda", oni_layers=(-2, -3))
+    agent.update(make_batch())
     before = agent.online.hidden.weight.clone()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        agent.update(*make_batch(1))
+        agent.update(make_batch(1))
         agent.update_target()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -146,7 +145,7 @@ def test_epsilon_greedy():
 def test_diagnostics(with_oni):
     agent, batch, seen = make_agent(oni=with_oni), make_batch(), []
     agent.online.output.register_forward_pre_hook(lambda _, x: seen.append(x[0].numpy()))
-    statistics = agent.statistics(*batch)
+    statistics = agent.statistics(batch)
     V = agent.online.hidden.weight.detach()
     W = (svd_oracle(V, 1) if with_oni else V).numpy()
     wanted = {

@@ -68,9 +68,9 @@ def test_a_real_run_learns_from_what_it_acted_on(history, monkeypatch):
             scores.append(game.score)
         return reward, terminated
 
-    def recording_update(agent, *batch):
+    def recording_update(agent, batch):
         learned.append(rows(batch))
-        update(agent, *batch)
+        update(agent, batch)
 
     monkeypatch.setattr(dqn.Game, "step", recording_step)
     monkeypatch.setattr(dqn.Agent, "update", recording_update)

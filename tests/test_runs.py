@@ -151,18 +151,12 @@ def test_the_sticky_action_outlives_a_checkpoint():
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
-def test_cuda_graphs_change_no_bit():
-    runs = [dqn.train(short(device="cuda", cuda_graphs=graphs)) for graphs in (True, False)]
-    assert_same_run(*runs)
-
-
-@pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
 def test_a_run_moves_between_devices(finished):
     for steps, device in [(1700, "cuda"), (2100, "cpu")]:
         dqn.train(short(finished, total_timesteps=steps, device=device, resume=True))
         saved = dqn.read(finished / "checkpoint.pt")
         assert saved["args"]["device"] == device
-        assert saved["agent"]["adam"][0]["step"] == (saved["step"] - 100) // 4
+        assert saved["agent"]["adam"]["state"][0]["step"] == (saved["step"] - 100) // 4
 
 
 def test_resume_leaves_a_finished_run_alone(finished, capsys):
