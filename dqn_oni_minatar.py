@@ -621,8 +621,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save wraps the first in the second
-        sys.exit(f"Cannot write {path} ({error.__context__ or error}); mend that, then --resume")
+    except RuntimeError as error:  # torch.save hides a full disk, or Ctrl-C, behind its own error
+        raise error.__context__ or error from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -642,7 +642,7 @@ def claim(folder: Path, args: Args) -> Iterator[None]:
     except filelock.Timeout:
         sys.exit(f"{folder} is in use by a live run: stop it, or choose another --run-dir")
     except OSError as error:
-        sys.exit(f"Cannot go on with --run-dir {folder}: {error}")
+        sys.exit(f"Cannot go on in --run-dir {folder}: {error}")
     except KeyboardInterrupt:
         say(f"Interrupted. To continue {folder}, run the same command with --resume")
         sys.exit(130)

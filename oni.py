@@ -70,11 +70,11 @@ def _newton_backward(dB: Tensor, dZ: Tensor, saved: Saved) -> Tensor:
     T = len(B) - 1
     dS = torch.zeros_like(S)
     for t in range(T, 1, -1):  # lines 2 to 4; dB is dL/dB_t on entry
-        Bt = B[t - 1].T  # B_{t-1}ᵀ, which commutes with Sᵀ: all of line 3's terms can end in Sᵀ
-        Bt_dB = Bt @ dB
-        Bt2_dB = Bt @ Bt_dB
-        dS = dS - 0.5 * (Bt @ Bt2_dB)  # line 5, term t
-        dB = 1.5 * dB - 0.5 * (((dB @ Bt + Bt_dB) @ Bt + Bt2_dB) @ S.T)  # line 3
+        A = B[t - 1].T  # it commutes with Sᵀ, so all three terms of line 3 can end in Sᵀ
+        A_dB = A @ dB
+        AA_dB = A @ A_dB
+        dS = dS - 0.5 * (A @ AA_dB)  # line 5, term t
+        dB = 1.5 * dB - 0.5 * (((dB @ A + A_dB) @ A + AA_dB) @ S.T)  # line 3
     if T >= 1:
         dS = dS - 0.5 * dB  # line 5, term 1: B_0 = I is constant, so dL/dB_0 is never used
 

@@ -1,7 +1,7 @@
 """What a run leaves, and that it repeats, resumes and overwrites nothing."""
 
 import json
-import re
+import os
 import resource
 import shutil
 import signal
@@ -114,9 +114,13 @@ def test_kill_9_and_resume(reference):
 
 
 def test_ctrl_c_says_how_to_continue_and_a_live_run_is_refused(reference):
-    process = launch("--run-dir", "run")
+    # A shell's background jobs inherit an ignored SIGINT.
+    process = launch(
+        "--run-dir", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     wait_for(Path("run/checkpoint.pt").exists, process)
     process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
     try:
         for resume in (False, True):
             refused(short("run", resume=resume), "live run")
@@ -246,11 +250,26 @@ def test_a_failed_write_keeps_the_last_checkpoint(finished):
     process = launch(*flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
     output = process.communicate()[0]
     assert process.returncode == 1 and "Traceback" not in output
-    assert re.search(r"Cannot write .*checkpoint.pt .*File too large", output)
+    assert "File too large" in output.splitlines()[-1]
     assert (finished / "checkpoint.pt").read_bytes() == good
     assert not list(finished.glob("*.partial"))
     dqn.train(short(finished, resume=True, total_timesteps=1500))
     assert_same_run(finished, dqn.train(short(total_timesteps=1500)))
+
+
+def test_ctrl_c_inside_a_write_stays_a_ctrl_c():
+    class Interrupted:
+        def __init__(self, file):
+            self.file, self.flush = file, file.flush
+
+        def write(self, data):
+            if len(data) > 1000:
+                raise KeyboardInterrupt
+            return self.file.write(data)
+
+    with pytest.raises(KeyboardInterrupt), dqn.replacing(Path("checkpoint.pt")) as file:
+        torch.save(torch.zeros(1000), Interrupted(file))
+    assert not os.listdir()
 
 
 def test_a_log_that_cannot_grow_ends_the_run_in_one_line(reference):
