@@ -530,10 +530,8 @@ def resolve(args: Args) -> Args:
             args = replace(args, **{name: kind(value)})  # from Python, 1e6 or a NumPy number
     if args.capture_video and not args.eval_frequency:
         sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
-    layers, depth = (
-        tuple(sorted(set(map(int, args.oni_layers)), reverse=True)),
-        args.conv_layers + 2,
-    )
+    layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
+    depth = args.conv_layers + 2
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
         sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
     if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
@@ -654,7 +652,7 @@ def save_checkpoint(folder: Path, args: Args, state: State) -> None:
 
 
 def rewind(folder: Path, args: Args, state: State) -> None:
-    """Take a new state and the folder's curves to the last checkpoint, or else to step 0."""
+    """Load the last checkpoint, if any, into a new state, and cut the curves back to its step."""
     event_sizes = {}
     if (path := folder / "checkpoint.pt").exists():
         saved = read(path)
@@ -671,7 +669,7 @@ def rewind(folder: Path, args: Args, state: State) -> None:
 
 
 def is_finished(folder: Path, args: Args) -> bool:
-    """Whether the run has reached its last step. A shorter, finished run must be extensible."""
+    """Whether the run is at its last step. Refuses an extension that would redo a long run."""
     step = read(folder / "model.pt")["step"] if (folder / "model.pt").exists() else 0
     if step == args.total_timesteps:
         return True
