@@ -368,12 +368,12 @@ class Game:
 
     def reset(self) -> None:
         frame, _ = self.env.reset()
-        self.obs = np.stack([frame.transpose(2, 0, 1)] * self.history_length).astype(
-            np.uint8, order="C"
-        )
+        self.obs = np.empty((self.history_length, *self.frame_shape), np.uint8)
+        self.obs[:] = frame.transpose(2, 0, 1)  # the first frame fills the history
         self.score, self.length, self.over = 0.0, 0, False
 
     def step(self, action: int) -> tuple[float, bool]:
+        """The reward, and whether the game terminated. `obs` changes in place: copy to keep it."""
         frame, reward, terminated, _, _ = self.env.step(action)
         self.obs[:-1], self.obs[-1] = self.obs[1:], frame.transpose(2, 0, 1)
         self.score += float(reward)
