@@ -322,6 +322,7 @@ class Replay:
 
 # Environment and score
 
+FRAME_SKIP = 1  # frames in a step
 GAMES = {
     "Asterix": "asterix",
     "Breakout": "breakout",
@@ -434,9 +435,9 @@ def log_evaluation(writer: SummaryWriter, agent: Agent, args: Args, step: int) -
     rng = np.random.default_rng([args.seed, step, 1])  # its own, so that training is left as it is
     scores = evaluate(agent, args, rng, film if args.capture_video else None)
     score = float(np.mean(scores))
-    writer.add_scalar("eval/episodic_return", score, step)
+    log(writer, step, {"eval/episodic_return": score})
     if args.env_id in REFERENCE_SCORES:
-        writer.add_scalar("eval/normalized_score", normalized_score(args.env_id, score), step)
+        log(writer, step, {"eval/normalized_score": normalized_score(args.env_id, score)})
     if film:
         with replacing(Path(writer.log_dir, f"eval-{step:09}.gif")) as file:
             film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
@@ -450,8 +451,12 @@ def log_statistics(
     statistics = agent.statistics(replay.sample(STATISTICS_BATCH, rng))
     if not math.isfinite(loss := statistics["losses/td_loss"]):
         sys.exit(f"The loss is {loss} at step {step:,}: training has diverged")
-    for tag, value in statistics.items():
-        writer.add_scalar(tag, value, step)
+    log(writer, step, statistics)
+
+
+def log(writer: SummaryWriter, step: int, values: dict[str, float]) -> None:
+    for tag, value in values.items():
+        writer.add_scalar(tag, value, step * FRAME_SKIP)  # the paper's x-axis is frames
 
 
 def say(line: str) -> None:
@@ -713,15 +718,14 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
         evaluating = args.eval_frequency > 0 and (step % args.eval_frequency == 0 or last)
         if step % LOG_FREQUENCY == 0 or evaluating or last:
             speed = (step - first_step) / (time.perf_counter() - start_time)
-            writer.add_scalar("charts/SPS", speed, step)
-            writer.add_scalar("charts/epsilon", epsilon, step)
+            log(writer, step, {"charts/SPS": speed, "charts/epsilon": epsilon})
             if learning:
                 log_statistics(writer, agent, replay, args, step)
         if evaluating:
             log_evaluation(writer, agent, args, step)
         if game.over:
-            writer.add_scalar("charts/episodic_return", game.score, step)
-            writer.add_scalar("charts/episodic_length", game.length, step)
+            log(writer, step, {"charts/episodic_return": game.score})
+            log(writer, step, {"charts/episodic_length": game.length})
             period, began = args.checkpoint_frequency, step - game.length
             due = period > 0 and step // period > began // period
             if due and not last:  # an extended run must not keep the last step's extra points
