@@ -15,6 +15,8 @@ Stabilizing Neural Network Training in Deep Reinforcement Learning".
 
 Counts are agent steps, and an Atari step is four frames. Where the paper is silent, "snrl" marks a
 default from the code of its reference 32 (Gogianu et al. 2021), and "ours" a choice of our own.
+The agent learns from clipped rewards and takes a lost life as an end (see `Game.step`), but every
+score that is logged is the game's own, over all lives.
 """
 
 import copy
@@ -80,7 +82,8 @@ class Args:
 
     # Run
     env_id: str = "AsterixNoFrameskip-v4"
-    """any ALE game, such as battle_zone; an id such as ALE/BattleZone-v5 adds sticky actions"""
+    """asterix, battle_zone, boxing, breakout, gopher, name_this_game, robotank or seaquest (the
+    paper's games), or any other ALE game; an id such as ALE/Boxing-v5 adds sticky actions"""
     seed: int = 1
     """decides the initial weights, the games, exploration and sampling"""
     exp_name: str = ""
@@ -124,11 +127,11 @@ class Args:
     learning_starts: Count = 20_000
     """warm-up steps before the first update (Table 1)"""
     buffer_size: Count = 1_000_000
-    """frames in the replay (Table 1); a game of n steps has n + 1"""
+    """frames in the replay, one from each step and one from each reset (Table 1)"""
     batch_size: Count = 32
     """transitions per update (Table 1)"""
     history_length: int = 4
-    """frames in an observation (Table 1)"""
+    """frames in an observation, one from each of the last steps (Table 1)"""
     learning_rate: float = 2.5e-4
     """Adam's learning rate (Table 1)"""
     adam_eps: float = 3.125e-4
@@ -322,7 +325,8 @@ class Replay:
 # Environment and score
 
 FRAME_SKIP = 4  # frames in a step (snrl)
-MAX_NOOPS = 30  # frames at the start of a game (snrl)
+MAX_NOOPS = 30  # a game opens with up to this many idle frames (snrl)
+STICKY = 0.25  # with a -v5 id, the chance that a frame repeats the action of the one before (ALE)
 GAMES = sorted({*ale_py.roms.get_all_rom_ids()} - {"combat", "joust", "maze_craze", "warlords"})
 IDS = {  # the game of each id; the four ROMs left out above need two players
     form.format(game.title().replace("_", "")): game
@@ -361,18 +365,23 @@ def normalized_score(env_id: str, score: float) -> float:
 
 def resolve_env_id(typed: str) -> str:
     """The id of a game, in whatever case and punctuation it was typed."""
-    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("atari")
+    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("alepy").removeprefix("atari")
+    if letters.startswith("minatar"):
+        sys.exit(f"--env-id {typed!r} is a game for dqn_oni_minatar.py")
+    letters = letters.replace("montezumas", "montezuma").replace("upanddown", "upndown")
     for game in GAMES:
         name = game.title().replace("_", "")
-        if re.fullmatch(f"{name}(NoFrameskip(v4)?)?", letters, re.IGNORECASE):
-            return f"{name}NoFrameskip-v4"
-        if re.fullmatch(f"ALE{name}|(ALE)?{name}v5", letters, re.IGNORECASE):
-            return f"ALE/{name}-v5"
-    stem = re.sub(r"^ale|noframeskip|deterministic|v\d$", "", letters[:100])
-    near = [game for game in GAMES if stem in game.replace("_", "")][:3]
-    near = near or difflib.get_close_matches(stem, GAMES, cutoff=0.4) or GAMES[:3]
-    forms = "ALE game, GameNoFrameskip-v4 or ALE/Game-v5"
-    sys.exit(f"--env-id {typed!r} is no {forms}; the nearest games are {', '.join(near)}")
+        plain, sticky = f"{name}NoFrameskip-v4", f"ALE/{name}-v5"
+        if re.fullmatch(f"(?i){name}(NoFrameskip(v4)?)?", letters):
+            return plain
+        if re.fullmatch(f"(?i)ALE{name}|(ALE)?{name}v5", letters):
+            return sticky
+        if re.fullmatch(f"(?i)(ALE)?{name}(NoFrameskip|Deterministic)?(v[0-9])?", letters):
+            sys.exit(f"--env-id {typed!r} is another protocol; choose {plain} or {sticky}")
+    stem = re.sub("^ale|noframeskip|v[0-9]$", "", letters)
+    near = [game for game in GAMES if stem in game.replace("_", "")]
+    near = near or difflib.get_close_matches(stem, GAMES) or ["asterix", "battle_zone", "boxing"]
+    sys.exit(f"--env-id {typed!r} is no one-player ALE game; try {', '.join(near[:3])}")
 
 
 class Game:
@@ -385,7 +394,7 @@ class Game:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale_py.ALEInterface()  # the emulator itself, which skips no frames
         self.ale.setInt("random_seed", int(self.rng.integers(2**31)))
-        self.ale.setFloat("repeat_action_probability", 0.25 if args.env_id.endswith("v5") else 0)
+        self.ale.setFloat("repeat_action_probability", STICKY if "-v5" in args.env_id else 0)
         self.ale.loadROM(str(ale_py.roms.get_rom_path(IDS[args.env_id])))
         self.actions = self.ale.getMinimalActionSet()
         self.num_actions = len(self.actions)
@@ -397,7 +406,7 @@ class Game:
         for _ in range(self.rng.integers(1, MAX_NOOPS + 1)):  # and no FIRE: the agent learns that
             self.ale.act(ale_py.Action.NOOP)
         self.obs = np.empty((self.history_length, *self.frame_shape), np.uint8)
-        self.obs[:] = self.shrink(self.ale.getScreenGrayscale())  # one frame fills the history
+        self.obs[:] = self.shrink(self.ale.getScreenGrayscale())  # fills the history (ours)
         self.score, self.length, self.over = 0.0, 0, False
 
     def step(self, action: int) -> tuple[float, bool]:
@@ -410,10 +419,9 @@ class Game:
         self.obs[:-1], self.obs[-1] = self.obs[1:], self.shrink(np.maximum(*screens))
         self.score += float(reward)
         self.length += 1
-        terminated = self.ale.game_over()
-        self.over = terminated or self.length >= self.max_episode_steps
+        self.over = self.ale.game_over() or self.length >= self.max_episode_steps
         # For learning alone, rewards are clipped and a lost life ends the bootstrap (snrl).
-        return min(max(reward, -1), 1), terminated or self.ale.lives() < lives
+        return min(max(reward, -1), 1), self.ale.game_over() or self.ale.lives() < lives
 
     def shrink(self, screen: np.ndarray) -> np.ndarray:
         return cv2.resize(screen, self.frame_shape[1:], interpolation=cv2.INTER_AREA)
@@ -433,8 +441,8 @@ class Game:
 
 # Evaluation
 
-EVAL_GAMES = 4  # played side by side, so that one call of the network serves them all
-VIDEO_FRAMES = 2_000  # at most
+EVAL_GAMES = 4  # played side by side. Few, because each may last 27,000 steps past the budget
+VIDEO_FRAMES = 2_000  # at most, one from each step
 LOG_FREQUENCY = 1_000  # steps
 STATISTICS_BATCH = 256  # transitions
 
@@ -570,7 +578,7 @@ def resolve(args: Args) -> Args:
     if args.capture_video and not args.eval_frequency:
         sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
     layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
-    depth = 5
+    depth = 3 + 2  # learnable layers
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
         sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
     if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
@@ -616,7 +624,7 @@ def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
     return [
         f"{flag(name)} was {old}, not {new}"
         for name, new in asdict(args).items()
-        if not np.array_equal(old := stored["args"][name], new)  # JSON has made lists of tuples
+        if not np.array_equal(old := stored["args"].get(name), new)  # JSON made lists of tuples
         and name not in MAY_CHANGE
         and not (name == "total_timesteps" and new > old)
     ]

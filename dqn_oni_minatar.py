@@ -125,11 +125,11 @@ class Args:
     learning_starts: Count = 20_000
     """warm-up steps before the first update (Table 1)"""
     buffer_size: Count = 1_000_000
-    """frames in the replay (Table 1); a game of n steps has n + 1"""
+    """frames in the replay, one from each step and one from each reset (Table 1)"""
     batch_size: Count = 32
     """transitions per update (Table 1)"""
     history_length: int = 4
-    """frames in an observation (Table 1)"""
+    """frames in an observation, one from each of the last steps (Table 1)"""
     learning_rate: float = 2.5e-4
     """Adam's learning rate (Table 1)"""
     adam_eps: float = 3.125e-4
@@ -399,7 +399,7 @@ class Game:
 # Evaluation
 
 EVAL_GAMES = 32  # played side by side, so that one call of the network serves them all
-VIDEO_FRAMES = 2_000  # at most
+VIDEO_FRAMES = 2_000  # at most, one from each step
 LOG_FREQUENCY = 1_000  # steps
 STATISTICS_BATCH = 256  # transitions
 
@@ -536,7 +536,7 @@ def resolve(args: Args) -> Args:
     if args.capture_video and not args.eval_frequency:
         sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
     layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
-    depth = args.conv_layers + 2
+    depth = args.conv_layers + 2  # learnable layers
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
         sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
     if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
@@ -582,7 +582,7 @@ def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
     return [
         f"{flag(name)} was {old}, not {new}"
         for name, new in asdict(args).items()
-        if not np.array_equal(old := stored["args"][name], new)  # JSON has made lists of tuples
+        if not np.array_equal(old := stored["args"].get(name), new)  # JSON made lists of tuples
         and name not in MAY_CHANGE
         and not (name == "total_timesteps" and new > old)
     ]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import short
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 
 torch.set_num_threads(1)
@@ -18,6 +19,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def reference(tmp_path_factory):
     """A short run that was never stopped."""
     return dqn.train(short(tmp_path_factory.mktemp("reference")))
+
+
+@pytest.fixture(scope="session")
+def atari_reference(tmp_path_factory):
+    return atari.train(short(tmp_path_factory.mktemp("atari_reference"), atari))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 
 ROOT = Path(__file__).parent.parent
@@ -18,31 +19,52 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 # Long enough to wrap the replay, copy the target, evaluate, and write several checkpoints.
 SHORT = {
-    "device": "cpu",
-    "total_timesteps": 1230,
-    "learning_starts": 100,
-    "exploration_steps": 600,
-    "buffer_size": 400,
-    "batch_size": 8,
-    "target_network_frequency": 90,
-    "conv_channels": 4,
-    "hidden_dim": 16,
-    "eval_frequency": 500,
-    "eval_steps": 50,
-    "max_episode_steps": 40,
-    "checkpoint_frequency": 200,
+    dqn: {
+        "device": "cpu",
+        "total_timesteps": 1230,
+        "learning_starts": 100,
+        "exploration_steps": 600,
+        "buffer_size": 400,
+        "batch_size": 8,
+        "target_network_frequency": 90,
+        "conv_channels": 4,
+        "hidden_dim": 16,
+        "eval_frequency": 500,
+        "eval_steps": 50,
+        "max_episode_steps": 40,
+        "checkpoint_frequency": 200,
+    },
+    atari: {
+        "env_id": "ALE/Asterix-v5",  # sticky actions are more for a checkpoint to get right
+        "device": "cpu",
+        "total_timesteps": 250,
+        "learning_starts": 30,
+        "exploration_steps": 200,
+        "buffer_size": 100,
+        "batch_size": 2,
+        "target_network_frequency": 50,
+        "hidden_dim": 16,
+        "eval_frequency": 150,
+        "eval_steps": 10,
+        "max_episode_steps": 20,
+        "checkpoint_frequency": 50,
+    },
 }
 
 
-def short(folder=None, **changes):
-    return replace(dqn.Args(**SHORT), run_dir=folder and str(folder), **changes)
+def short(folder=None, script=dqn, **changes):
+    return replace(script.Args(**SHORT[script]), run_dir=folder and str(folder), **changes)
 
 
-def launch(*flags, script=ROOT / "dqn_oni_minatar.py", **options):
+def short_flags(script):
+    return [word for name, value in SHORT[script].items() for word in (script.flag(name), value)]
+
+
+def launch(*flags, script=dqn, source=ROOT, **options):
     """The same short run, as a process. Later flags win."""
-    defaults = [word for name, value in SHORT.items() for word in (dqn.flag(name), value)]
+    path = Path(source, f"{script.__name__}.py")
     return subprocess.Popen(
-        [sys.executable, *map(str, [script, *defaults, *flags])],
+        [sys.executable, *map(str, [path, *short_flags(script), *flags])],
         **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
@@ -71,6 +93,14 @@ def weights(folder):
 def assert_same_run(folder, reference):
     assert_close(weights(folder), weights(reference), atol=0, rtol=0)
     assert curves(folder) == curves(reference)
+
+
+def rows(batch):
+    """A batch from the replay, as whole transitions that can be compared."""
+    return [
+        (obs.tobytes(), int(action), float(reward), next_obs.tobytes(), bool(terminated))
+        for obs, action, reward, next_obs, terminated in zip(*batch, strict=True)
+    ]
 
 
 def contents(folder):

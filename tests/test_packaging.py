@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SHORT, weights
+from helpers import ROOT, SHORT, short_flags, weights
 from torch.testing import assert_close
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 
 
@@ -24,8 +25,10 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_trains_outside_the_checkout(route, reference, tmp_path):
+@pytest.mark.parametrize("route, script", [("wheel", atari), ("git", dqn)])
+def test_an_install_trains_outside_the_checkout(
+    route, script, reference, atari_reference, tmp_path
+):
     source = tmp_path / "source"
     source.mkdir()
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
@@ -43,15 +46,15 @@ def test_an_install_trains_outside_the_checkout(route, reference, tmp_path):
             run(*git, *command)
         package = f"git+{source.as_uri()}"
     run(*pip, "install", *offline, "--target", "site", package)
-    assert sorted(p.name for p in Path("site").glob("*.py")) == ["dqn_oni_minatar.py", "oni.py"]
+    assert {p.stem for p in Path("site").glob("*.py")} == {"oni", *(s.__name__ for s in SHORT)}
     [installed] = distributions(path=["site"])
     assert [r for r in installed.requires if "extra" not in r] == ["torch>=2.11"]
 
-    flags = [word for name, value in SHORT.items() for word in (dqn.flag(name), value)]
     path = os.pathsep.join(["site", *filter(None, [os.getenv("PYTHONPATH")])])
     env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
-    run(sys.executable, "-m", "dqn_oni_minatar", *flags, "--run-dir", "run", env=env)
-    assert_close(weights("run"), weights(reference), atol=0, rtol=0)
+    run(sys.executable, "-m", script.__name__, *short_flags(script), "--run-dir", "run", env=env)
+    wanted = weights(reference if script is dqn else atari_reference)
+    assert_close(weights("run"), wanted, atol=0, rtol=0)
 
 
 def test_oni_imports_only_torch_and_the_standard_library():
@@ -60,14 +63,16 @@ def test_oni_imports_only_torch_and_the_standard_library():
 
 
 def test_the_three_lists_of_dependencies_agree():
-    pinned = (ROOT / "requirements.txt").read_text().split()
-    header = (
-        (ROOT / "dqn_oni_minatar.py").read_text("utf-8").split("# ///")[1].removeprefix(" script")
-    )
-    assert tomllib.loads(header.replace("\n#", "\n"))["dependencies"] == pinned
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    ranges = project["dependencies"] + project["optional-dependencies"]["minatar"]
-    assert sorted(r.split(">=")[0] for r in ranges) == [pin.split("==")[0] for pin in pinned]
+    needed = set()
+    for script in SHORT:
+        header = Path(script.__file__).read_text("utf-8").split("# ///")[1].removeprefix(" script")
+        pinned = tomllib.loads(header.replace("\n#", "\n"))["dependencies"]
+        extra = project["optional-dependencies"][script.__name__.split("_")[-1]]
+        ranges = project["dependencies"] + extra
+        assert sorted(r.split(">=")[0] for r in ranges) == [pin.split("==")[0] for pin in pinned]
+        needed.update(pinned)
+    assert sorted(needed) == (ROOT / "requirements.txt").read_text().split()
 
 
 def test_the_readmes_example_runs():

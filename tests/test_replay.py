@@ -5,18 +5,11 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from helpers import curves, short
+from helpers import curves, rows, short
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dqn_oni_minatar as dqn
-
-
-def rows(batch):
-    return [
-        (obs.tobytes(), int(action), float(reward), next_obs.tobytes(), bool(terminated))
-        for obs, action, reward, next_obs, terminated in zip(*batch, strict=True)
-    ]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)

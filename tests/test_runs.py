@@ -65,7 +65,7 @@ def test_the_target_is_copied_on_agent_steps(monkeypatch):
 def test_a_bare_copy_of_the_two_files_gives_the_same_run(reference):
     for name in ("oni.py", "dqn_oni_minatar.py"):
         shutil.copy(ROOT / name, name)
-    process = launch(script="dqn_oni_minatar.py")
+    process = launch(source=".")
     output = process.communicate()[0]
     assert process.returncode == 0 and len(output.splitlines()) == 3 + 3, output
     [folder] = Path("runs").iterdir()
