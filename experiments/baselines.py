@@ -1,6 +1,7 @@
 """What speed.py compares against: ONI as one would first write it, and Stable-Baselines3's DQN."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -9,9 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecFrameStack
 from torch import Tensor, nn
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 
 
@@ -34,15 +38,24 @@ class TextbookLinear(nn.Linear):
 
 class TextbookNetwork(dqn.QNetwork):
     def features(self, obs: Tensor) -> Tensor:
-        x = obs.flatten(1, 2).float()
-        for conv in self.convs:
-            x = conv(x).relu()
-        return self.hidden(x.permute(0, 2, 3, 1).flatten(1)).relu()
+        return textbook_features(self, obs.flatten(1, 2).float())
 
 
-def make_textbook(agent: dqn.Agent, args: dqn.Args, game: dqn.Game) -> None:
+class TextbookAtariNetwork(atari.QNetwork):
+    def features(self, obs: Tensor) -> Tensor:
+        return textbook_features(self, obs.flatten(1, 2) / 255)
+
+
+def textbook_features(network: dqn.QNetwork | atari.QNetwork, x: Tensor) -> Tensor:
+    for conv in network.convs:
+        x = conv(x).relu()
+    return network.hidden(x.permute(0, 2, 3, 1).flatten(1)).relu()
+
+
+def make_textbook(agent: Any, args: Any, game: Any) -> None:
     """Give an agent textbook ONI and PyTorch's default Adam and memory format; keep its weights."""
-    network = TextbookNetwork(args, game.frame_shape, game.num_actions)
+    kind = TextbookAtariNetwork if isinstance(args, atari.Args) else TextbookNetwork
+    network = kind(args, game.frame_shape, game.num_actions)
     network.hidden = TextbookLinear(
         network.hidden.in_features, args.hidden_dim, args.oni_iterations
     )
@@ -63,13 +76,27 @@ class Encoder(BaseFeaturesExtractor):
         return self.conv(obs.permute(0, 1, 4, 2, 3).flatten(1, 2)).relu().flatten(1)
 
 
-def make_peer(args: dqn.Args) -> DQN:
+def make_peer(args: dqn.Args | atari.Args) -> DQN:
     """The same network and settings, without ONI. Its loss is Huber's, and it clips gradients."""
-    env: Any = minatar.gym.BaseEnv(dqn.GAMES[args.env_id.removeprefix("MinAtar/")[:-3]])
-    env = gym.wrappers.DtypeObservation(env, np.uint8)
+    env: Any
+    network: dict[str, Any]
+    if isinstance(args, atari.Args):  # its own wrappers, and its default CNN, which is Figure 1's
+        env = make_atari_env(args.env_id, seed=args.seed, env_kwargs={"frameskip": 1})
+        env, policy = VecFrameStack(env, args.history_length), "CnnPolicy"
+        network = {"features_extractor_kwargs": {"features_dim": args.hidden_dim}}
+        args = replace(args, buffer_size=10_000)  # it stores a frame eight times: 56 GB for 10^6
+    else:
+        env = minatar.gym.BaseEnv(dqn.GAMES[args.env_id.removeprefix("MinAtar/")[:-3]])
+        env = gym.wrappers.DtypeObservation(env, np.uint8)
+        env, policy = gym.wrappers.FrameStackObservation(env, args.history_length), "MlpPolicy"
+        network = {
+            "features_extractor_class": Encoder,
+            "features_extractor_kwargs": {"channels": args.conv_channels},
+            "net_arch": [args.hidden_dim],
+        }
     return DQN(
-        "MlpPolicy",
-        gym.wrappers.FrameStackObservation(env, args.history_length),
+        policy,
+        env,
         learning_rate=args.learning_rate,
         buffer_size=args.buffer_size,
         learning_starts=args.learning_starts,
@@ -79,12 +106,7 @@ def make_peer(args: dqn.Args) -> DQN:
         target_update_interval=args.target_network_frequency,
         exploration_initial_eps=args.start_e,
         exploration_final_eps=args.end_e,
-        policy_kwargs={
-            "features_extractor_class": Encoder,
-            "features_extractor_kwargs": {"channels": args.conv_channels},
-            "net_arch": [args.hidden_dim],
-            "optimizer_kwargs": {"eps": args.adam_eps},
-        },
+        policy_kwargs={**network, "optimizer_kwargs": {"eps": args.adam_eps}},
         seed=args.seed,
         device=args.device,
     )

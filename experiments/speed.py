@@ -1,6 +1,6 @@
 """Measure the speed and memory that docs/speed.md reports, and print them as Markdown tables.
 
-    python -m experiments.speed training
+    python -m experiments.speed training --script atari
     python -m experiments.speed layers --device cuda
     python -m experiments.speed evaluation runs/*
 
@@ -8,12 +8,16 @@ Contenders run on one thread of one process and take turns, after a warm-up. A r
 each round, so a machine whose speed drifts moves both of its sides.
 """
 
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -23,12 +27,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 import oni
 from experiments import baselines
 
 SHAPES = [(128, 1024, 32, 1), (512, 3136, 32, 2), (1024, 1024, 256, 2)]  # d_o, d_i, batch, T
 TURN = dqn.LOG_FREQUENCY  # training steps in a turn, so that each includes its share of logging
+ATARI_TURN = 40  # the textbook would take minutes over a whole turn
+SCRIPTS: dict[str, Any] = {"minatar": dqn, "atari": atari}
+Script = Literal["minatar", "atari"]
 
 
 def race(
@@ -64,35 +72,57 @@ def table(header: list[str], rows: Iterable[list[object]]) -> None:
 class Run:
     """The script's own loop, a few steps at a time, in a folder that is removed at exit."""
 
-    def __init__(self, args: dqn.Args) -> None:
+    def __init__(self, args: dqn.Args | atari.Args) -> None:
+        self.script = sys.modules[type(args).__module__]
         self.folder = tempfile.TemporaryDirectory()
-        self.args = dqn.resolve(replace(args, run_dir=self.folder.name))
-        self.state = dqn.State(self.args)
+        self.args = self.script.resolve(replace(args, run_dir=self.folder.name))
+        self.state = self.script.State(self.args)
         self.writer = SummaryWriter(self.folder.name)
 
     def __call__(self, steps: int = TURN) -> None:
-        dqn.learn(
-            replace(self.args, total_timesteps=self.state.step + steps), self.state, self.writer
-        )
+        args = replace(self.args, total_timesteps=self.state.step + steps)
+        self.script.learn(args, self.state, self.writer)
         self.writer.flush()
 
 
-def training(env_id: str = "asterix", device: str = "cpu", rounds: int = 15) -> None:
+def training(
+    env_id: str = "asterix", device: str = "cpu", rounds: int = 15, script: Script = "minatar"
+) -> None:
     """Training steps per second at Table 1's settings and final exploration rate."""
-    args = dqn.Args(env_id, device=device, learning_starts=TURN, start_e=0.01, eval_frequency=0)
-    textbook = Run(args)
+    turn = TURN if script == "minatar" else ATARI_TURN
+    args = SCRIPTS[script].Args(env_id, device=device, learning_starts=turn, start_e=0.01)
+    args = replace(args, eval_frequency=0)
+    ours, textbook = Run(args), Run(args)
     baselines.make_textbook(textbook.state.agent, textbook.args, textbook.state.game)
     peer = baselines.make_peer(textbook.args)
     work: dict[str, Callable[[], object]] = {
-        "ONI": Run(args),
-        "`--no-oni`": Run(replace(args, oni=False)),
-        "Textbook ONI": textbook,
-        "Stable-Baselines3, no ONI": partial(peer.learn, TURN, reset_num_timesteps=False),
+        "ONI": partial(ours, turn),
+        "`--no-oni`": partial(Run(replace(args, oni=False)), turn),
+        "Textbook ONI": partial(textbook, turn),
+        "Stable-Baselines3, no ONI": partial(peer.learn, turn, reset_num_timesteps=False),
     }
-    seconds = race(work, rounds)
+    with patch.object(atari, "log_statistics"):  # a short turn would get 25 times its share
+        seconds = race(work, rounds)
     table(
         ["Agent", "Steps per second", "ONI's speed over this"],
-        ([name, spread(TURN / s, 0), spread(s / seconds["ONI"])] for name, s in seconds.items()),
+        ([name, spread(turn / s, 0), spread(s / seconds["ONI"])] for name, s in seconds.items()),
+    )
+    state = ours.state
+    log = partial(ours.script.log_statistics, ours.writer, state.agent, state.replay, ours.args, 0)
+    print(f"Statistics, once in {TURN:,} steps: {spread(race({'': log}, 5)[''], 3)} s")
+
+
+def action(device: str = "cpu", rounds: int = 15, script: Script = "atari") -> None:
+    """One greedy action for one observation, from the frames' bytes to the action's number."""
+    work: dict[str, Callable[[], object]] = {}
+    for name, with_oni in ("ONI", True), ("`--no-oni`", False):
+        state = SCRIPTS[script].State(SCRIPTS[script].Args(device=device, oni=with_oni))
+        state.game.reset()
+        work[name] = partial(state.agent.act, state.game.obs[None], 0, state.rng)
+    seconds = race(work, rounds, calls=50)
+    table(
+        ["Agent", "ms", "Time over the plain network's"],
+        ([name, spread(1e3 * s), spread(s / seconds["`--no-oni`"])] for name, s in seconds.items()),
     )
 
 
@@ -139,6 +169,11 @@ def layers(device: str = "cpu", rounds: int = 15) -> None:
     table(["Layer", *work], against_T)
 
 
+def anonymous_bytes() -> int:
+    used = psutil.Process().memory_info()
+    return used.rss - used.shared
+
+
 def memory(buffer_size: int = 20_000) -> None:
     """Anonymous memory of a run that goes on to ten times its replay, with an evaluation and a
     checkpoint at each multiple."""
@@ -148,9 +183,48 @@ def memory(buffer_size: int = 20_000) -> None:
     megabytes: list[object] = []
     for _ in range(10):
         run(every)
-        used = psutil.Process().memory_info()
-        megabytes.append(f"{(used.rss - used.shared) / 1e6:.1f}")
+        megabytes.append(f"{anonymous_bytes() / 1e6:.1f}")
     table(["Steps / replay size", *map(str, range(1, 11))], [["MB", *megabytes]])
+
+
+def checkpoint(buffer_size: int = 1_000_000) -> None:
+    """Seconds and peak anonymous memory as an Atari run with a full replay saves and resumes."""
+    args = atari.Args(device="cpu", buffer_size=buffer_size, learning_starts=100, eval_steps=1)
+    run = Run(args)
+    folder, args, readings = Path(run.folder.name), run.args, [0]
+
+    def watch() -> None:
+        while True:
+            readings.append(anonymous_bytes())
+            time.sleep(0.01)
+
+    def fill() -> None:  # by repeating one real frame: a checkpoint is not compressed
+        run(200)
+        for _ in range(buffer_size):
+            run.state.replay.add(0, 0, run.state.game.obs[-1], False)
+
+    def resume() -> None:
+        del run.state
+        run.state = atari.State(args)
+        atari.rewind(folder, args, run.state)
+
+    phases: dict[str, Callable[[], object]] = {
+        "Train, and fill the replay": fill,
+        "Save": lambda: atari.save_checkpoint(folder, args, run.state),
+        "Resume": resume,
+        "Train 200 steps, and evaluate": partial(run, 200),
+        "Save over the first": lambda: atari.save_checkpoint(folder, args, run.state),
+    }
+    threading.Thread(target=watch, daemon=True).start()
+    rows: list[list[object]] = []
+    for name, phase in phases.items():
+        start, first = time.perf_counter(), len(readings) - 1
+        phase()
+        rows.append(
+            [name, f"{time.perf_counter() - start:.0f}", f"{max(readings[first:]) / 1e9:.2f}"]
+        )
+    table(["Phase", "Seconds", "Peak anonymous memory, GB"], rows)
+    print(f"checkpoint.pt: {(folder / 'checkpoint.pt').stat().st_size / 1e9:.2f} GB")
 
 
 def evaluation(folders: list[Path], /) -> None:
@@ -169,5 +243,5 @@ def evaluation(folders: list[Path], /) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     tyro.extras.subcommand_cli_from_dict(
-        {f.__name__: f for f in (training, layers, memory, evaluation)}
+        {f.__name__: f for f in (training, action, layers, memory, checkpoint, evaluation)}
     )
