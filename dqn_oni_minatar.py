@@ -33,7 +33,7 @@ from datetime import datetime
 from fractions import Fraction
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, cast
+from typing import Annotated, Any, BinaryIO, ClassVar, cast
 
 import filelock
 import minatar.gym
@@ -134,6 +134,7 @@ class Args:
     """Adam's learning rate (Table 1)"""
     adam_eps: float = 3.125e-4
     """Adam's damping term (Table 1)"""
+    action_repeat: ClassVar[int] = 1  # frames in a step; not a flag
 
     # Evaluation
     eval_frequency: Count = 125_000
@@ -322,7 +323,6 @@ class Replay:
 
 # Environment and score
 
-FRAME_SKIP = 1  # frames in a step
 GAMES = {
     "Asterix": "asterix",
     "Breakout": "breakout",
@@ -435,9 +435,10 @@ def log_evaluation(writer: SummaryWriter, agent: Agent, args: Args, step: int) -
     rng = np.random.default_rng([args.seed, step, 1])  # its own, so that training is left as it is
     scores = evaluate(agent, args, rng, film if args.capture_video else None)
     score = float(np.mean(scores))
-    log(writer, step, {"eval/episodic_return": score})
+    log(writer, args, step, {"eval/episodic_return": score})
     if args.env_id in REFERENCE_SCORES:
-        log(writer, step, {"eval/normalized_score": normalized_score(args.env_id, score)})
+        percent = normalized_score(args.env_id, score)
+        log(writer, args, step, {"eval/normalized_score": percent})
     if film:
         with replacing(Path(writer.log_dir, f"eval-{step:09}.gif")) as file:
             film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
@@ -451,12 +452,12 @@ def log_statistics(
     statistics = agent.statistics(replay.sample(STATISTICS_BATCH, rng))
     if not math.isfinite(loss := statistics["losses/td_loss"]):
         sys.exit(f"The loss is {loss} at step {step:,}: training has diverged")
-    log(writer, step, statistics)
+    log(writer, args, step, statistics)
 
 
-def log(writer: SummaryWriter, step: int, values: dict[str, float]) -> None:
+def log(writer: SummaryWriter, args: Args, step: int, values: dict[str, float]) -> None:
     for tag, value in values.items():
-        writer.add_scalar(tag, value, step * FRAME_SKIP)  # the paper's x-axis is frames
+        writer.add_scalar(tag, value, step * args.action_repeat)  # the paper's x-axis is frames
 
 
 def say(line: str) -> None:
@@ -718,14 +719,14 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
         evaluating = args.eval_frequency > 0 and (step % args.eval_frequency == 0 or last)
         if step % LOG_FREQUENCY == 0 or evaluating or last:
             speed = (step - first_step) / (time.perf_counter() - start_time)
-            log(writer, step, {"charts/SPS": speed, "charts/epsilon": epsilon})
+            log(writer, args, step, {"charts/SPS": speed, "charts/epsilon": epsilon})
             if learning:
                 log_statistics(writer, agent, replay, args, step)
         if evaluating:
             log_evaluation(writer, agent, args, step)
         if game.over:
-            log(writer, step, {"charts/episodic_return": game.score})
-            log(writer, step, {"charts/episodic_length": game.length})
+            log(writer, args, step, {"charts/episodic_return": game.score})
+            log(writer, args, step, {"charts/episodic_length": game.length})
             period, began = args.checkpoint_frequency, step - game.length
             due = period > 0 and step // period > began // period
             if due and not last:  # an extended run must not keep the last step's extra points

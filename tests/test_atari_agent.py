@@ -59,7 +59,7 @@ def test_defaults_are_minatars_table_1_but_for_these():
         "hidden_dim": 512,
         "eval_frequency": 250_000,
     }
-    assert ours["max_episode_steps"] * atari.FRAME_SKIP == 108_000
+    assert ours["max_episode_steps"] * atari.Args.action_repeat == 108_000
 
 
 def test_the_network_is_figure_1_from_the_baselines_initial_weights():
