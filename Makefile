@@ -13,7 +13,8 @@ run: .venv/installed
 	@echo "To see the curves: .venv/bin/tensorboard --logdir runs"
 
 test: .venv-dev/installed
-	.venv-dev/bin/python -m pytest
+	@echo "The DrQ-v2 tests render. On Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri"
+	.venv-dev/bin/python -m pytest -n auto --maxprocesses 4
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check

@@ -555,7 +555,8 @@ def resolve(args: Args) -> Args:
         sys.exit(f"--buffer-size must be at least {least}, for a batch and its history")
     needed, memory = replay_bytes(args) / 1e9, psutil.virtual_memory().total / 1e9
     if needed > memory:
-        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {memory:,.1f} GB")
+        fits = f"{memory:,.1f} GB, or room for under {args.buffer_size * memory / needed:,.0f}"
+        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {fits}")
     return replace(args, run_dir=str(choose_folder(args)))
 
 

@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.11,<3.13"  # dm-control needs labmaze, which has no later wheel
 # dependencies = [
 #     "dm-control==1.0.54", "filelock==4.7.0", "mujoco==4.2.0", "numpy==2.4.6", "pillow==13.0.0",
 #     "psutil==7.2.2", "tensorboard==2.22.0", "torch==2.13.0", "tqdm==4.70.2", "tyro==1.0.17",
@@ -12,9 +12,10 @@ Orthogonalization for Stabilizing Neural Network Training in Deep Reinforcement 
     python drqv2_oni_dmc.py --env-id hopper-hop --no-oni   # the paper's baseline
     tensorboard --logdir runs
 
-Counts are agent steps, and a step is two frames. The paper keeps the published agent of its
-reference 10 (Yarats et al. 2021): "DrQ-v2" marks a default from there, and "ours" a choice of our
-own. That agent has no target actor, although Eq. 9 shows one.
+Counts are agent steps. A step is two frames of the simulator, of which the second is rendered as an
+image; a game is an episode. The paper keeps the published agent of its reference 10 (Yarats et al.
+2021): "DrQ-v2" marks a default from there, and "ours" a choice of our own. That agent has no target
+actor, although Eq. 9 shows one.
 """
 
 import copy
@@ -91,7 +92,7 @@ class Args:
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
     total_timesteps: TaskCount = None
-    """length of the run: 1.1M, 3.1M or 30.1M frames' worth (DrQ-v2)"""
+    """length of the run: 1.55M steps, or 550k for an easy task and 15.05M for humanoid (DrQ-v2)"""
     run_dir: str | None = None
     """where the run is stored; by default a new folder under runs/"""
     resume: bool = False
@@ -243,7 +244,7 @@ class Agent:
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, fused=True)
-        # V changes once in two calls of its layer, so build from it once: hold after every change.
+        # `hold` runs Newton's iteration once for all calls of a layer, so hold again when V changes.
         oni.hold(self.online)
         oni.hold(self.target)
 
@@ -256,7 +257,7 @@ class Agent:
         rows, columns = self.tensor(np.clip(np.arange(84) + shift, 0, 83))
         each = torch.arange(len(obs), device=obs.device)[:, None, None]
         shifted = obs.flatten(1, 2)[each, :, rows[:, :, None], columns[:, None, :]]
-        return shifted.permute(0, 3, 1, 2)
+        return shifted.permute(0, 3, 1, 2)  # indexing put the channels last
 
     def policy(
         self, encoded: Tensor, stddev: float, clip: float, rng: np.random.Generator
@@ -277,7 +278,8 @@ class Agent:
     def critic_loss(
         self, batch: Batch, stddev: float, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """Eq. 9 over n steps, summed over both critics; and the encoded observations."""
+        """Eq. 9, summed over both critics; and the encoded observations. The target spans n steps,
+        and takes the lower target critic at the online actor's noisy action."""
         obs, action, n_step_return, next_obs, discount = map(self.tensor, batch)
         encoded = self.online.encoder(self.augment(obs, rng))
         with torch.no_grad():
@@ -289,7 +291,7 @@ class Agent:
         return F.mse_loss(q1, td_target) + F.mse_loss(q2, td_target), encoded.detach()
 
     def actor_loss(self, encoded: Tensor, stddev: float, rng: np.random.Generator) -> Tensor:
-        """Minus Eq. 10's objective, with the lower of the two critics."""
+        """Its gradient is minus Eq. 10, with the lower of the two critics at a noisy action."""
         action = self.policy(encoded, stddev, self.stddev_clip, rng)
         return -torch.minimum(*self.online.critic(encoded, action)).mean()
 
@@ -353,15 +355,15 @@ class Agent:
 
 
 class Replay:
-    """A ring that stores each frame once, with the action and reward that led to it."""
+    """A ring that stores each image once, with the action and reward that led to it."""
 
     def __init__(self, args: Args, frame_shape: tuple[int, ...], action_dim: int) -> None:
         size = args.buffer_size
         self.size, self.history_length = size, args.history_length
         self.n_step, self.gamma = args.n_step, args.gamma
-        self.count = 0  # frames ever added; frame i is in slot i % size
+        self.count = 0  # images ever added; image i is in slot i % size
         self.frame = np.zeros((size, *frame_shape), np.uint8)
-        self.age = np.zeros(size, np.int64)  # steps from the start of the game to this frame
+        self.age = np.zeros(size, np.int64)  # steps from the start of the game to this image
         self.action = np.zeros((size, action_dim), np.float32)
         self.reward = np.zeros(size, np.float32)
         self.terminated = np.zeros(size, bool)
@@ -380,14 +382,14 @@ class Replay:
         self.count += 1
 
     def sample(self, n: int, rng: np.random.Generator) -> Batch:
-        """n windows of n_step steps within one game, drawn uniformly and with replacement."""
-        # Once the ring has wrapped, its oldest frames have lost their history.
+        """A batch of n windows, each of n_step steps within one game: uniform, with replacement."""
+        # Once the ring has wrapped, its oldest images have lost their history.
         lost = self.history_length + self.n_step - 1
         oldest = 0 if self.count <= self.size else self.count - self.size + lost
-        i = rng.integers(oldest, self.count, n) % self.size  # the frame that ends the window
+        i = rng.integers(oldest, self.count, n) % self.size  # the image that ends the window
         while (early := self.age[i] < self.n_step).any():
             i[early] = rng.integers(oldest, self.count, early.sum()) % self.size
-        steps = i[:, None] + np.arange(1 - self.n_step, 1)
+        steps = i[:, None] + np.arange(1 - self.n_step, 1)  # the slots of its actions and rewards
         powers = self.gamma ** np.arange(self.n_step + 1, dtype=np.float32)
         n_step_return = (self.reward[steps] * powers[:-1]).sum(axis=1)
         discount = powers[-1] * ~self.terminated[i]  # a time limit is no termination: it bootstraps
@@ -395,7 +397,7 @@ class Replay:
         return obs, self.action[steps[:, 0]], n_step_return, next_obs, discount
 
     def stack(self, i: np.ndarray) -> np.ndarray:
-        """Look back no further than a game's first frame, which repeats, as in `Game.reset`."""
+        """Look back no further than a game's first image, which repeats, as in `Game.reset`."""
         back = np.minimum(np.arange(self.history_length - 1, -1, -1), self.age[i, None])
         return self.frame[i[:, None] - back]
 
@@ -464,6 +466,8 @@ def load_task(env_id: str, seed: int) -> Any:
         from dm_control import manipulation, mujoco, suite
 
         mujoco.Physics.from_xml_string("<mujoco/>").render(1, 1)
+    except ModuleNotFoundError:
+        raise
     except Exception as error:
         advice = "on Debian or Ubuntu, EGL needs `apt install libegl1 libgl1-mesa-dri`"
         sys.exit(f"Cannot render with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error!r}); {advice}")
@@ -474,7 +478,7 @@ def load_task(env_id: str, seed: int) -> Any:
 
 
 class Game:
-    """A task with a time limit. `obs` is its last frames: history x 3 x 84 x 84."""
+    """A task with a time limit. `obs` is its last images: history x 3 x 84 x 84."""
 
     frame_shape = (3, 84, 84)
 
@@ -491,7 +495,7 @@ class Game:
     def reset(self) -> None:
         self.env.reset()
         self.obs = np.empty((self.history_length, *self.frame_shape), np.uint8)
-        self.obs[:] = self.look(84).transpose(2, 0, 1)  # the first frame fills the history
+        self.obs[:] = self.look(84).transpose(2, 0, 1)  # the first image fills the history
         self.score, self.length, self.over = 0.0, 0, False
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
@@ -531,7 +535,6 @@ class Game:
 # Evaluation
 
 EVAL_GAMES = 5  # played side by side, so that one call of the network serves them all
-VIDEO_FRAMES = 2_000  # at most, one from each step
 LOG_FREQUENCY = 1_000  # steps
 STATISTICS_BATCH = 256  # transitions
 
@@ -553,7 +556,7 @@ def evaluate(
                     game.step(action)
                 if film is not None:
                     film.append(games[0].render())
-                    if games[0].over or len(film) == VIDEO_FRAMES:
+                    if games[0].over:
                         film = None
                 scores += [game.score for game in playing if game.over]
                 playing = [game for game in playing if not game.over]
@@ -689,7 +692,8 @@ def resolve(args: Args) -> Args:
         sys.exit(f"--buffer-size must be at least {least}, for a batch and its history")
     needed, memory = replay_bytes(args) / 1e9, psutil.virtual_memory().total / 1e9
     if needed > memory:
-        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {memory:,.1f} GB")
+        fits = f"{memory:,.1f} GB, or room for under {args.buffer_size * memory / needed:,.0f}"
+        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {fits}")
     return replace(args, run_dir=str(choose_folder(args)))
 
 
@@ -824,7 +828,7 @@ def is_finished(folder: Path, args: Args) -> bool:
 
 
 def stddev_at(step: int, args: Args) -> float:
-    """Linear, from start_stddev at step 0 to end_stddev at step stddev_steps or at once."""
+    """Linear, from start_stddev at step 0 to end_stddev at step stddev_steps."""
     progress = step / max(args.stddev_steps, 1)
     return args.start_stddev + (args.end_stddev - args.start_stddev) * min(progress, 1)
 
@@ -833,6 +837,7 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
     """DrQ-v2's loop, from `state` to the last step."""
     agent, replay, game, rng = state.agent, state.replay, state.game, state.rng
     if state.step == 0 and args.eval_frequency > 0:
+        say("Evaluating the untrained agent, which takes minutes if rendering is in software")
         log_evaluation(writer, agent, args, 0)
     first_step, start_time = state.step, time.perf_counter()
     steps = range(first_step + 1, args.total_timesteps + 1)
@@ -846,6 +851,8 @@ def learn(args: Args, state: State, writer: SummaryWriter) -> None:
             action = rng.uniform(-1, 1, game.action_dim).astype(np.float32)
         else:
             [action] = agent.act(game.obs[None], stddev, rng)
+        if np.isnan(action).any():  # MuJoCo would fail on it before the loss is next logged
+            sys.exit(f"The action is nan at step {step:,}: training has diverged")
         reward, terminated = game.step(action)
         replay.add(action, reward, game.obs[-1], terminated)
 

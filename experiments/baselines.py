@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
+import drqv2_oni_dmc as drq
 
 
 class TextbookLinear(nn.Linear):
@@ -63,6 +64,25 @@ def make_textbook(agent: Any, args: Any, game: Any) -> None:
     agent.online = network.to(args.device)
     agent.target = copy.deepcopy(network).requires_grad_(False)
     agent.optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps)
+
+
+class TextbookEncoder(drq.Encoder):
+    def forward(self, obs: Tensor) -> Tensor:
+        x = obs.contiguous() / 255 - 0.5
+        for conv in self.convs:
+            x = conv(x).relu()
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def make_textbook_drq(agent: drq.Agent, args: drq.Args) -> None:
+    """The same for DrQ-v2. Its actor loss still sends no gradient to the critics' weights."""
+    online, weights = agent.online, agent.online.state_dict()
+    online.encoder = TextbookEncoder(3 * args.history_length)
+    for q in (online.critic.q1, online.critic.q2):
+        q.hidden = TextbookLinear(args.hidden_dim, args.hidden_dim, args.oni_iterations)
+    online.to(args.device).load_state_dict(weights)
+    agent.target = copy.deepcopy(online.critic).requires_grad_(False)
+    agent.optimizer = torch.optim.Adam(online.parameters(), args.learning_rate)
 
 
 class Encoder(BaseFeaturesExtractor):

@@ -29,6 +29,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
+import drqv2_oni_dmc as drq
 import oni
 from experiments import baselines
 
@@ -72,7 +73,7 @@ def table(header: list[str], rows: Iterable[list[object]]) -> None:
 class Run:
     """The script's own loop, a few steps at a time, in a folder that is removed at exit."""
 
-    def __init__(self, args: dqn.Args | atari.Args) -> None:
+    def __init__(self, args: dqn.Args | atari.Args | drq.Args) -> None:
         self.script = sys.modules[type(args).__module__]
         self.folder = tempfile.TemporaryDirectory()
         self.args = self.script.resolve(replace(args, run_dir=self.folder.name))
@@ -124,6 +125,29 @@ def action(device: str = "cpu", rounds: int = 15, script: Script = "atari") -> N
         ["Agent", "ms", "Time over the plain network's"],
         ([name, spread(1e3 * s), spread(s / seconds["`--no-oni`"])] for name, s in seconds.items()),
     )
+
+
+def update(device: str = "cpu", rounds: int = 15, batch_size: int = 256) -> None:
+    """One DrQ-v2 update at Table 2's sizes, with its sampling from real cheetah-run frames."""
+    args = drq.resolve(drq.Args(device=device, batch_size=batch_size, buffer_size=10_000))
+    run = Run(replace(args, eval_frequency=0))
+    run(100)
+    state = run.state
+    agents = {
+        name: drq.Agent(replace(args, oni=with_oni), state.game.frame_shape, state.game.action_dim)
+        for name, with_oni in [("ONI", True), ("`--no-oni`", False), ("Textbook ONI", True)]
+    }
+    baselines.make_textbook_drq(agents["Textbook ONI"], args)
+
+    def step(agent: drq.Agent) -> None:
+        agent.update(state.replay.sample(batch_size, state.rng), 0.5, state.rng)
+
+    seconds = race({name: partial(step, agent) for name, agent in agents.items()}, rounds)
+    table(
+        ["Agent", "Seconds per update", "ONI's speed over this"],
+        ([name, spread(s), spread(s / seconds["ONI"])] for name, s in seconds.items()),
+    )
+    print(f"A step with its rendering: {spread(1e3 * race({'': partial(run, 1)}, 50)[''], 0)} ms")
 
 
 def forward_backward(layer: nn.Linear, batch: int, device: str) -> Callable[[], object]:
@@ -227,6 +251,22 @@ def checkpoint(buffer_size: int = 1_000_000) -> None:
     print(f"checkpoint.pt: {(folder / 'checkpoint.pt').stat().st_size / 1e9:.2f} GB")
 
 
+def replay(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
+    """Anonymous memory and disk that a step takes in a DrQ-v2 replay that has wrapped."""
+    rows: list[list[object]] = []
+    for size in sizes:
+        run = Run(drq.Args(device="cpu", buffer_size=size, eval_frequency=0))
+        run(1)
+        game, folder, before = run.state.game, Path(run.folder.name), anonymous_bytes()
+        for _ in range(2 * size):
+            run.state.replay.add(np.zeros(game.action_dim), 0, game.obs[-1], False)
+        used = anonymous_bytes() - before
+        torch.save(run.state.replay.state_dict(), folder / "replay.pt")
+        disk = (folder / "replay.pt").stat().st_size
+        rows.append([f"{size:,}", f"{used / size / 1e3:.1f}", f"{disk / size / 1e3:.1f}"])
+    table(["Replay size", "Memory, kB per step", "Disk, kB per step"], rows)
+
+
 def evaluation(folders: list[Path], /) -> None:
     """The share of evaluation in runs that were never stopped, from their events' wall times."""
     rows: list[list[object]] = []
@@ -243,5 +283,8 @@ def evaluation(folders: list[Path], /) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     tyro.extras.subcommand_cli_from_dict(
-        {f.__name__: f for f in (training, action, layers, memory, checkpoint, evaluation)}
+        {
+            f.__name__: f
+            for f in (training, action, update, layers, memory, checkpoint, replay, evaluation)
+        }
     )

@@ -6,6 +6,7 @@ from helpers import short
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
+import drqv2_oni_dmc as drq
 
 torch.set_num_threads(1)
 
@@ -24,6 +25,11 @@ def reference(tmp_path_factory):
 @pytest.fixture(scope="session")
 def atari_reference(tmp_path_factory):
     return atari.train(short(tmp_path_factory.mktemp("atari_reference"), atari))
+
+
+@pytest.fixture(scope="session")
+def drq_reference(tmp_path_factory):
+    return drq.train(short(tmp_path_factory.mktemp("drq_reference"), drq))
 
 
 @pytest.fixture

@@ -4,18 +4,22 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
+import drqv2_oni_dmc as drq
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+WAITING = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}  # for a GPU
 
 # Long enough to wrap the replay, copy the target, evaluate, and write several checkpoints.
 SHORT = {
@@ -48,6 +52,22 @@ SHORT = {
         "eval_steps": 10,
         "max_episode_steps": 20,
         "checkpoint_frequency": 50,
+    },
+    drq: {
+        "env_id": "reacher-easy",
+        "device": "cpu",
+        "total_timesteps": 42,
+        "seed_frames": 12,
+        "exploration_steps": 8,
+        "stddev_steps": 30,
+        "buffer_size": 20,
+        "batch_size": 2,
+        "feature_dim": 4,
+        "hidden_dim": 16,
+        "eval_frequency": 25,
+        "eval_episodes": 1,
+        "max_episode_steps": 5,
+        "checkpoint_frequency": 10,
     },
 }
 
@@ -101,6 +121,19 @@ def rows(batch):
         (obs.tobytes(), int(action), float(reward), next_obs.tobytes(), bool(terminated))
         for obs, action, reward, next_obs, terminated in zip(*batch, strict=True)
     ]
+
+
+@contextmanager
+def operators_called():
+    called = set()
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            called.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    with Recording():
+        yield called
 
 
 def contents(folder):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICES
+from helpers import DEVICES, WAITING, operators_called
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as minatar
@@ -93,21 +92,13 @@ def test_the_gradient_of_eq_8(layers, device, monkeypatch):
 
 
 def test_an_update_takes_frames_as_bytes_and_reads_nothing_back(monkeypatch):
-    """On a GPU, each of these operators would make the host wait."""
-    waiting = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}
-    agent, sent, called = make_agent(oni_layers=(-2, -3), hidden_dim=32), [], set()
+    agent, sent = make_agent(oni_layers=(-2, -3), hidden_dim=32), []
     tensor = agent.tensor
     monkeypatch.setattr(agent, "tensor", lambda array: sent.append(array) or tensor(array))
-
-    class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            called.add(operator.overloadpacket.__name__)
-            return operator(*args, **kwargs or {})
-
-    with Recording():
+    with operators_called() as called:
         agent.update(make_batch())
         agent.update_target()
-    assert {"convolution_backward", "_fused_adam_"} <= called and not called & waiting
+    assert {"convolution_backward", "_fused_adam_"} <= called and not called & WAITING
     assert [array.dtype for array in sent if array.ndim > 1] == [np.uint8] * 2
 
 

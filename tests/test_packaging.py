@@ -72,7 +72,8 @@ def test_the_three_lists_of_dependencies_agree():
         ranges = project["dependencies"] + extra
         assert sorted(r.split(">=")[0] for r in ranges) == [pin.split("==")[0] for pin in pinned]
         needed.update(pinned)
-    assert sorted(needed) == (ROOT / "requirements.txt").read_text().split()
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    assert sorted(needed) == [line.split(";")[0] for line in lines]
 
 
 def test_the_readmes_example_runs():
