@@ -244,7 +244,7 @@ class Agent:
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, fused=True)
-        # `hold` runs Newton's iteration once for all calls of a layer, so hold again when V changes.
+        # `hold` runs Newton's iteration once for all calls of a layer: repeat it when V changes.
         oni.hold(self.online)
         oni.hold(self.target)
 

@@ -90,6 +90,15 @@ def launch(*flags, script=dqn, source=ROOT, **options):
     )
 
 
+def experiment(*words, **options):
+    """experiments/launch.py as a process, with the short MinAtar run's flags. Later flags win."""
+    command = [sys.executable, ROOT / "experiments/launch.py", words[0], *short_flags(dqn)]
+    return subprocess.Popen(
+        list(map(str, [*command, *words[1:]])),
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
+    )
+
+
 def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[0]
