@@ -21,6 +21,7 @@ actor, although Eq. 9 shows one.
 import copy
 import glob
 import json
+import logging
 import math
 import os
 import re
@@ -471,6 +472,7 @@ def load_task(env_id: str, seed: int) -> Any:
     except Exception as error:
         advice = "on Debian or Ubuntu, EGL needs `apt install libegl1 libgl1-mesa-dri`"
         sys.exit(f"Cannot render with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error!r}); {advice}")
+    logging.getLogger("absl").setLevel(logging.ERROR)  # or each cheetah warns of its deprecated XML
     if env_id == "reach-duplo":  # reach_duplo_vision is this task, but renders at every frame
         return manipulation.load("reach_duplo_features", seed)
     domain, task = env_id.replace("-", "_").split("_", 1)
