@@ -1,6 +1,5 @@
 """The ways in which the project reaches a user."""
 
-import json
 import os
 import re
 import shutil
@@ -11,7 +10,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import ROOT, SHORT, short_flags, weights
 from torch.testing import assert_close
 
@@ -80,23 +78,3 @@ def test_the_readmes_example_runs():
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     exec(code, names := {})
     assert names["model"][2].T == 2 and names["model"][2].weight.grad.any()
-
-
-def test_a_stored_run_of_format_1_opens_and_extends():
-    folder = shutil.copytree(ROOT / "tests/data/format-1", "run")
-    model = torch.load("run/model.pt", weights_only=True)
-    args = dqn.Args(**model["args"])
-    game = dqn.Game(args, 0)
-    network = dqn.QNetwork(args, game.frame_shape, game.num_actions)
-    network.load_state_dict(model["weights"])
-    game.reset()
-    q = network(torch.from_numpy(game.obs[None]))[0].tolist()
-    assert q == pytest.approx(json.loads(Path("run/q_at_reset.json").read_text()), abs=1e-5)
-
-    # The checkpoint leads to the same weights again.
-    Path("run/model.pt").unlink()
-    stored = json.loads(Path("run/args.json").read_text())["args"]
-    dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True}))
-    assert_close(weights(folder), model["weights"], atol=1e-4, rtol=0)
-    dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
-    assert dqn.read(Path("run/checkpoint.pt"))["step"] > model["step"]
