@@ -11,7 +11,7 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,8 @@ def parse_cell(column: str, text: str, decimal: str) -> Any:
         return None
     if column in ("env_id", "agent"):
         return {name.lower(): name for cell in CELLS for name in cell}.get(text.lower(), text)
+    if ("," if decimal == "." else ".") in text and column in TAGS:  # 2.194 could be 2194
+        raise ValueError
     if column in TAGS:
         if not math.isfinite(value := float(text.replace(decimal, ".").replace("−", "-"))):
             raise ValueError
@@ -89,56 +91,68 @@ def parse_cell(column: str, text: str, decimal: str) -> Any:
 
 
 def read_csv(path: Path) -> list[dict[str, Any]]:
-    """Columns that are not ours are kept as text, so that an export does not lose them."""
+    """Title rows, empty rows and columns that are not ours are passed over."""
     try:
-        text = path.read_text("utf-8-sig")
-        header = re.search(r'^.*env_id[" ]*([,;\t|])|^.*([,;\t|])[" ]*env_id', text, re.M | re.I)
-        if not header:
+        lines = path.read_text("utf-8-sig").split("\n")
+        top = next((i for i, line in enumerate(lines) if "env_id" in line.lower()), None)
+        if top is None:
             raise ValueError(f"no line names the columns {','.join(REQUIRED)}")
-        separator, above = header[1] or header[2], text.count("\n", 0, header.start())
+        separator = max(",;\t|", key=lines[top].count)
         options: dict[str, Any] = {"dtype": str, "na_filter": False, "skip_blank_lines": False}
-        body = io.StringIO(text[header.start() :])
+        body = io.StringIO("\n".join(lines[top:]))
         table = pd.read_csv(body, sep=separator, header=None, skipinitialspace=True, **options)
         names = [name.strip().lower() for name in table.iloc[0]]
         for name in COLUMNS:
-            if not (name in REQUIRED) <= names.count(name) <= 1:
+            if names.count(name) > 1 or name in REQUIRED and name not in names:
                 raise ValueError(f"it has {names.count(name)} columns named {name}")
     except ValueError as error:
         sys.exit(f"Cannot read {path} as a UTF-8 CSV: {str(error).strip()}")
     table = table[1:].set_axis(names, axis=1).map(str.strip)
-    dotted = table.filter(list(TAGS)).map(lambda cell: "." in cell).any(axis=None)
-    decimal = "." if dotted or separator == "," else ","
+    table = table.loc[:, table.columns.isin(COLUMNS)].reindex(columns=COLUMNS, fill_value="")
+    # A point that is not followed by just three digits separates no thousands.
+    has_point = table[list(TAGS)].map(lambda x: bool(re.search(r"\.(?!\d{3}\b)", x))).any(axis=None)
+    decimal = "." if has_point or separator == "," else ","
     rows = []
-    for line, cells in enumerate(table.itertuples(index=False), above + 2):
-        row = {name: cell or None for name, cell in zip(names, cells, strict=True) if name}
-        if not any(row.values()):
+    for line, cells in enumerate(table.itertuples(index=False), top + 2):
+        if not any(cells):
             continue
-        for column in set(COLUMNS) & set(names) | {"settings"}:
-            cell = row.get(column) or ""
+        row = {"file": str(path), "source": ""}
+        for column, cell in zip(COLUMNS, cells, strict=True):
             try:
                 row[column] = parse_cell(column, cell, decimal)
             except ValueError:
                 form = "name=value words" if column == "settings" else "a value in General format"
                 sys.exit(f"{path}, line {line}: {column} is {cell!r}, and must be {form}")
-        rows.append(row | {"file": str(path), "source": ""})
+        rows.append(row)
     return rows
 
 
 def tabulate(rows: list[dict[str, Any]]) -> pd.DataFrame:
     """Records of the same run become one, if they agree: two experiments may both hold it."""
-    names = list(dict.fromkeys([*COLUMNS, "source", "file", *(n for row in rows for n in row)]))
-    table = pd.DataFrame(rows, columns=names).astype(
-        dict.fromkeys([*TAGS, "planned_frames"], float)
-    )
-    for key, copies in table[table.duplicated([*RUN, "frames"], keep=False)].groupby(RUN):
+    table = pd.DataFrame(rows, columns=[*COLUMNS, "source", "file"])
+    table = table.astype(dict.fromkeys([*TAGS, "planned_frames"], float))
+    point = [*RUN, "frames"]
+    for key, copies in table[table.duplicated(point, keep=False)].groupby(RUN):
         returns = copies.groupby("frames")["eval_return"]
         if not np.allclose(returns.min(), returns.max(), rtol=1e-4, atol=0):
             run, files = name_run(*key[2:]), " and ".join(copies["file"].unique())
             sys.exit(f"{files} hold different results for {run}: leave one out")
-    # The record that got furthest knows whether the run has finished.
-    furthest = table.sort_values(["frames", "planned_frames"]).drop_duplicates(RUN, keep="last")
-    table = table.drop(columns=["file", "planned_frames"]).groupby([*RUN, "frames"]).first()
-    return table.reset_index().merge(furthest[[*RUN, "planned_frames"]], on=RUN)
+    # The record that got furthest says which points the run has, and whether it has finished.
+    last = table.sort_values(["frames", "planned_frames"]).drop_duplicates(RUN, keep="last")
+    points = table[[*point, "file"]].merge(last[[*RUN, "file", "planned_frames"]])
+    values = table.groupby(point)[list(TAGS)].first().reset_index()
+    return values.merge(points.drop(columns="file").drop_duplicates())
+
+
+def outside_the_sweep(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A run of the sweep is also Seaquest's run among any others at that --learning-rate."""
+    known = {row["settings"] for row in rows}
+    for row in rows:
+        agent, _, rate = row["agent"].partition("_lr")
+        if rate:
+            words = sorted([*shlex.split(row["settings"]), f"learning_rate={rate}"])
+            if (settings := parse_cell("settings", shlex.join(words), ".")) in known:
+                yield row | {"agent": agent, "settings": settings}
 
 
 def read(paths: Iterable[Path], source: str, notes: list[str]) -> list[dict[str, Any]]:
@@ -155,11 +169,24 @@ def read(paths: Iterable[Path], source: str, notes: list[str]) -> list[dict[str,
         for game, agent in sorted({(row["env_id"], row["agent"]) for row in found_rows} - CELLS):
             notes.append(f"Left out {agent} on {game} in {file}: no experiment has them")
         rows += [r | {"source": source} for r in found_rows if (r["env_id"], r["agent"]) in CELLS]
-    return rows
+    return [*rows, *outside_the_sweep(rows)]
 
 
 def select(table: pd.DataFrame, games: list[str], agents: list[grid.Agent]) -> pd.DataFrame:
     return table[table["env_id"].isin(games) & table["agent"].isin([a.name for a in agents])]
+
+
+def comparable(rows: pd.DataFrame) -> pd.DataFrame:
+    """What may be averaged over runs, so that one stopped run does not cut all the others short:
+    finished runs, if there are any, that are as long as their agent's longest on their game."""
+    finished = rows[rows["planned_frames"].isna()]
+    rows = rows if finished.empty else finished
+    longest = rows.groupby(["env_id", "agent"])["frames"].transform("max")
+    return rows[rows.groupby(RUN)["frames"].transform("max") == longest]
+
+
+def at_shared_frames(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows.groupby("frames")["seed"].transform("size") == rows.groupby(RUN).ngroups]
 
 
 def name_run(game: Any, agent: Any, seed: Any) -> str:
@@ -202,14 +229,18 @@ def irregularities(table: pd.DataFrame, games: list[str], agents: list[grid.Agen
 
 
 def export(table: pd.DataFrame, name: str, folder: Path) -> Path:
-    """Add an experiment's runs to its CSV. Whatever is already in that file stays."""
+    """Add an experiment's runs to its CSV. The runs that are already in that file stay."""
     experiment, path = grid.EXPERIMENTS[name], folder / f"{name}.csv"
     columns = [c for c in COLUMNS if name == "activations" or not c.startswith("activation")]
     new = select(table, experiment.games, experiment.agents)[columns]
-    rows = [{**row, "file": "the new runs", "source": ""} for row in new.to_dict("records")]
-    merged = tabulate([*(read_csv(path) if path.exists() else []), *rows])  # type: ignore[list-item]
-    merged = merged.replace("", None).dropna(axis=1, how="all")
-    merged = merged[list(dict.fromkeys([*(c for c in COLUMNS if c in merged), *merged.columns]))]
+    rows: list[Any] = new.assign(file="the new runs", source="").to_dict("records")
+    if path.exists():
+        rows = read_csv(path) + rows
+        if not set(re.split("[,;\t]", path.read_text("utf-8-sig").split("\n")[0])) <= set(COLUMNS):
+            sys.exit(
+                f"{path} has titles or columns that an export would lose: choose another folder"
+            )
+    merged = tabulate(rows)[COLUMNS].replace("", None).dropna(axis=1, how="all")
     folder.mkdir(parents=True, exist_ok=True)
     with grid.minatar.replacing(path) as file:
         merged.to_csv(file, index=False, float_format="%.12g", lineterminator="\n")

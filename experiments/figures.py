@@ -66,16 +66,25 @@ def activations(axes: Axes, panel: Panel, lines: Lines) -> None:
                 draw_seeds(axes, seeds, f"{label}: {name}", style | {"linestyle": dashes})
 
 
-def learning_rates(axes: Axes, panel: Panel, lines: Lines) -> None:
-    """Each run's mean over the frames that all the runs of its setup have reached."""
-    drawn, rates = list(lines), {agent.name: agent.learning_rate for agent in panel.agents}
-    axes.set(xscale="log", xlabel="Learning rate", ylabel="Average episode return")
+def comparable(lines: Lines) -> Iterator[tuple[pd.DataFrame, pd.DataFrame, str, dict[str, Any]]]:
+    """Each line's share of its setup's comparable runs, and all of those."""
+    drawn = list(lines)
     for rows, label, style in drawn:
-        setup = pd.concat([x for x, _, other in drawn if other["linestyle"] == style["linestyle"]])
-        end = setup.groupby(curves.RUN)["frames"].max().min()
-        rows = rows[rows["frames"] <= end].assign(rate=rows["agent"].map(rates))
+        setup = pd.concat([other for other, _, _ in drawn]).merge(rows[curves.SETUP][:1])
+        setup = curves.comparable(setup)
+        if not (own := setup[setup["agent"].isin(rows["agent"])]).empty:
+            yield own, setup, label, style
+
+
+def learning_rates(axes: Axes, panel: Panel, lines: Lines) -> None:
+    """Each run's mean over the frames that all the runs of its setup have."""
+    rates = {agent.name: agent.learning_rate for agent in panel.agents}
+    axes.set(xscale="log", xlabel="Learning rate", ylabel="Average episode return")
+    for rows, setup, label, style in comparable(lines):
+        rows = rows[rows["frames"].isin(curves.at_shared_frames(setup)["frames"])]
+        rows = rows.assign(rate=rows["agent"].map(rates).astype(float))
         seeds = rows.pivot_table(index="rate", columns="seed", values="eval_return")
-        draw_seeds(axes, seeds, f"{label}, first {end:,} frames", style)
+        draw_seeds(axes, seeds, f"{label}, {max(rows['frames'], default=0):,} frames", style)
 
 
 def mean(*games: np.ndarray, axis: int = -1) -> Any:
@@ -95,12 +104,11 @@ def interval(games: list[np.ndarray], statistic: Callable[..., Any]) -> Any:
 
 def aggregate(statistic: Callable[..., Any]) -> Callable[[Axes, Panel, Lines], None]:
     def draw(axes: Axes, panel: Panel, lines: Lines) -> None:
-        """Over the games that all the agents of a setup have, while all their runs last."""
+        """Over the games that all the agents of a setup have, while all of a line's runs last."""
         axes.set_ylabel("Normalized score, %")
-        drawn = list(lines)
-        for rows, label, style in drawn:
-            setup = [x for x, _, other in drawn if other["linestyle"] == style["linestyle"]]
-            shared = [game for game in panel.games if all(game in set(x["env_id"]) for x in setup)]
+        for rows, setup, label, style in comparable(lines):
+            agents = setup.groupby("env_id")["agent"].nunique()
+            shared = [game for game in panel.games if agents.get(game) == setup["agent"].nunique()]
             rows = rows[rows["env_id"].isin(shared)]
             runs = rows.pivot(index="frames", columns=["env_id", "seed"], values="eval_return")
             if (runs := runs.dropna()).empty:
@@ -199,6 +207,10 @@ def draw(table: pd.DataFrame, panels: list[Panel]) -> tuple[Figure, list[str]]:
     }
     notes = [f"All runs: {' '.join(common)}"] if common else []
     notes += curves.irregularities(table, games, agents)
+
+    if panels[0].draw not in (returns, activations):
+        kept = sum(len(curves.comparable(rows)) for _, rows in table.groupby(curves.SETUP))
+        notes += ["Runs that end before their like are left out"] if kept < len(table) else []
 
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows, width = len(panels) // columns, max(6.5, 4.4 * columns)

@@ -114,14 +114,15 @@ def on_slurm(runs: list[Run], logs: Path, **resources: Any) -> Generator[list[Ru
         setup = [f"export PYTHONPATH={shlex.quote(str(ROOT))}:$PYTHONPATH"]
         setup += [f"export OMP_NUM_THREADS={shlex.quote(THREADS)}"]
         executor.update_parameters(setup=setup, stderr_to_stdout=True, **resources)
-        live, records = queued(), {run.folder: run.folder / "slurm-job" for run in runs}
-        ids = {folder: path.read_text() for folder, path in records.items() if path.exists()}
-        new = [run for run in runs if ids.get(run.folder) not in live]
-        for run in new:
-            run.folder.mkdir(parents=True, exist_ok=True)
-        for run, job in zip(new, executor.submit_array(new), strict=True):
-            ids[run.folder] = job.job_id
-            records[run.folder].write_text(job.job_id)
+        for folder in [logs, *(run.folder for run in runs)]:
+            folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(logs / ".lock"):  # or two launches could both submit a shared run
+            live, records = queued(), {run.folder: run.folder / "slurm-job" for run in runs}
+            ids = {folder: path.read_text() for folder, path in records.items() if path.exists()}
+            new = [run for run in runs if ids.get(run.folder) not in live]
+            for run, job in zip(new, executor.submit_array(new), strict=True):
+                ids[run.folder] = job.job_id
+                records[run.folder].write_text(job.job_id)
     except subprocess.CalledProcessError as error:
         sys.exit(f"Cannot reach Slurm: {error.stderr.strip()}")
     except RuntimeError as error:  # submitit's own: no Slurm here, or sbatch refused

@@ -2,7 +2,7 @@
 
     python experiments/launch.py minatar --jobs 2
     python experiments/launch.py atari --games boxing --seeds 1 --total-timesteps 1M --dry-run
-    python experiments/launch.py dmc --slurm --partition gpu --drop-checkpoints
+    python experiments/launch.py dmc --slurm --partition gpu --jobs 12 --drop-checkpoints
 
 Any flag that is not listed here goes to the script.
 """
@@ -27,6 +27,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from experiments import grid, jobs
 from experiments.jobs import Run
+
+SBATCH_NAMES = ("partition", "account", "qos", "constraint")  # options that go as they are
 
 
 @dataclass
@@ -79,8 +81,8 @@ def choose_games(experiment: grid.Experiment, words: tuple[str, ...]) -> list[st
     try:
         chosen = {experiment.script.resolve_env_id(word) for word in typed}
     except SystemExit:
-        chosen = {""}
-    if not chosen <= set(experiment.games):
+        chosen = None
+    if chosen is None or not chosen <= set(experiment.games):
         names = ", ".join(map(grid.title, experiment.games))
         sys.exit(f"--games {shlex.join(words)}: this experiment's games are {names}")
     return [game for game in experiment.games if game in chosen or not chosen]
@@ -95,10 +97,9 @@ def complete(args: Any) -> Any:
 
 
 def folder_name(args: Any) -> str:
-    """Runs share a folder exactly when the script would resume one as the other."""
+    """Runs share a folder exactly when they differ in nothing but length and bookkeeping."""
     agent, settings = grid.identify(asdict(args))
-    fixed = {n: x for n, x in settings.items() if n not in grid.SCRIPTS[args.env_id].MAY_CHANGE}
-    digest = grid.digest(grid.describe(fixed))
+    digest = grid.digest(grid.describe(settings))
     label = re.sub(r"[^\w-]+", "_", args.exp_name)[:40]
     parts = [label, args.env_id.removeprefix("MinAtar/"), agent.name, f"seed{args.seed}", digest]
     return "__".join(filter(None, parts))
@@ -146,7 +147,9 @@ def check_room(options: Options, runs: list[Run], at_once: int, checkpoints: boo
     free, memory = shutil.disk_usage(options.runs).free, psutil.virtual_memory().total
     disk = f"Checkpoints need about {needed / 1e9:,.1f} GB more, and {free / 1e9:,.1f} GB is free"
     if needed > free:
-        sys.exit(f"{disk} in {options.runs}: use --drop-checkpoints, fewer --jobs or other --runs")
+        sys.exit(
+            f"{disk} in {options.runs}: use --drop-checkpoints with few --jobs, or other --runs"
+        )
     if live > memory and not options.slurm:
         sys.exit(
             f"--jobs {at_once} needs {live / 1e9:,.1f} GB of memory, of {memory / 1e9:,.1f} GB"
@@ -162,7 +165,7 @@ def slurm_resources(options: Options, runs: list[Run]) -> dict[str, Any]:
         gpus = 0 if by_hand or grid.EXPERIMENTS[options.name].script is grid.minatar else 1
     return {
         "job_name": f"oni-{options.name}",
-        **{name: getattr(options, name) for name in ("partition", "account", "qos", "constraint")},
+        **{name: getattr(options, name) for name in SBATCH_NAMES},
         "gpus_per_node": gpus or None,
         "cpus_per_task": options.cpus or 2,
         "mem": f"{options.mem_gb or math.ceil(max(run.replay_bytes for run in runs) / 1e9) + 8}G",
@@ -195,8 +198,7 @@ def launch(options: Options, flags: list[str]) -> None:
     for option in ("jobs", "cpus", "mem_gb", "minutes"):
         if (value := getattr(options, option)) is not None and value < 1:
             sys.exit(f"{grid.minatar.flag(option)} must be at least 1, not {value}")
-    names = list(asdict(options))
-    for option in names[names.index("slurm") + 1 :]:
+    for option in (*SBATCH_NAMES, "gpus", "cpus", "mem_gb", "minutes", "sbatch"):
         if getattr(options, option) not in (None, ()) and not options.slurm:
             sys.exit(f"{grid.minatar.flag(option)} is for a cluster: add --slurm")
     planned, checkpoints = plan(options, flags)

@@ -32,7 +32,7 @@ def claims_table(table: pd.DataFrame) -> list[str]:
     for claim, setup, result in claims.judge_all(table):
         interval = number(result.low) and f"{number(result.low)} to {number(result.high)}"
         runs = "; ".join(filter(None, [result.basis, setup]))
-        short = " (short)" if "short:" in result.basis else ""
+        short = " (short)" if result.short else ""
         cells = [claim.figure, claim.text, result.verdict + short, number(result.difference)]
         lines.append(f"| {' | '.join(map(escape, [*cells, interval, runs]))} |")
     return lines

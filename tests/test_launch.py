@@ -62,7 +62,7 @@ def test_runs_share_a_folder_exactly_when_they_train_alike():
     one = ["--seeds", 1, "--game", "asterix"]
     paper = {"Asterix-v0__plain__seed1", "Asterix-v0__oni-2_T1__seed1"}
     assert folders("minatar", *one) == paper < folders("minatar-ablation", "--seed", 1)
-    alike = ["--total-timesteps", "1M", "--batch-size", 32, "--eval-steps", 5, "--device", "cpu"]
+    alike = ["--total-timesteps", "1M", "--batch-size", 32, "--capture-video", "--device", "cpu"]
     assert folders("minatar", *one, *alike) == paper
     others = [folders("minatar", *one, "--buffer-size", size) for size in ("1e5", "100k", "200k")]
     assert others[0] == others[1] and not others[0] & (others[2] | paper)

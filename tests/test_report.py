@@ -77,19 +77,22 @@ def test_a_run_folder_gives_diagnostics_and_says_that_it_is_unfinished():
 
 
 def test_an_export_adds_to_its_file_and_loses_nothing():
-    Path("minatar.csv").write_text(
-        "env_id,agent,seed,frames,eval_return,planned_frames,remark\n"
-        f"{ASTERIX},plain,1,100,1.5,200,my words\nOther-v0,mine,1,100,7,,\n"
-    )
-    curves.export(curves.tabulate(run(ASTERIX, PLAIN, 1, [1.5, 2], 200)), "minatar", Path())
-    wanted = "env_id,agent,seed,frames,eval_return,remark\n"
-    wanted += (
-        f"{ASTERIX},plain,1,100,1.5,my words\n{ASTERIX},plain,1,200,2,\nOther-v0,mine,1,100,7,\n"
-    )
-    assert Path("minatar.csv").read_text() == wanted
+    def export(returns):
+        curves.export(curves.tabulate(run(ASTERIX, PLAIN, 1, returns, 200)), "minatar", Path())
+
+    header, other = "env_id,agent,seed,frames,eval_return\n", "Other-v0,mine,1,100,7\n"
+    path, first = Path("minatar.csv"), f"{ASTERIX},plain,1,100,1.5\n"
+    path.write_text(header + first + f"{ASTERIX},plain,1,130,3\n" + other)  # before its extension
+    export([1.5, 2])
+    wanted = header + first + f"{ASTERIX},plain,1,200,2\n" + other
+    assert path.read_text() == wanted
     with pytest.raises(SystemExit, match="different results for MinAtar Asterix plain seed 1"):
-        curves.export(curves.tabulate(run(ASTERIX, PLAIN, 1, [9, 9], 200)), "minatar", Path())
-    assert Path("minatar.csv").read_text() == wanted
+        export([9, 9])
+    assert path.read_text() == wanted
+    path.write_text("My notes\n" + wanted)
+    with pytest.raises(SystemExit, match="would lose"):
+        export([1.5, 2])
+    assert path.read_text() == "My notes\n" + wanted
 
 
 CLEAN = f"env_id,agent,seed,frames,eval_return\n{ASTERIX},plain,1,1125000,1234.5\n"
@@ -117,6 +120,7 @@ def test_a_csv_saved_by_a_spreadsheet_reads_the_same(text):
     [
         (CLEAN.replace("1125000", "1.13E+06").encode(), "line 2: frames is '1.13E"),
         (CLEAN.replace("1234.5", '"1,234"').encode(), "line 2: eval_return is '1,234'"),
+        (CLEAN.replace(",", ";").replace("1234.5", "2.194").encode(), "eval_return is '2.194'"),
         (CLEAN.replace("1234.5", "").encode(), "line 2: eval_return is ''"),
         (CLEAN.replace("1234.5", "1234,5").encode(), "fields in line 2"),
         (CLEAN.replace("seed", "run").encode(), "0 columns named seed"),
@@ -212,17 +216,47 @@ def test_a_verdict_follows_welchs_interval(ours, verdict):
 def test_a_claim_is_judged_at_equal_lengths_and_on_all_its_runs():
     rows = seeds(ASTERIX, ONI[1], [11, 12, 13])
     rows += seeds(ASTERIX, ONI[2], [1, 2, 3])
-    [result] = results(rows, "T=1 ends above T=1 to 5")
+    [result] = results(rows, "T=1 ends above every other")
     assert result.verdict == "inconclusive"  # T=3 to 5 are absent
-    [result] = results(rows + seeds(ASTERIX, ONI[5], [21, 22, 23]), "T=1 ends above T=1 to 5")
+    [result] = results(rows + seeds(ASTERIX, ONI[5], [21, 22, 23]), "T=1 ends above every other")
     assert result.verdict == "contradicted" and "against ONI[-2], T=5" in result.basis
 
-    rows += run(ASTERIX, PLAIN, 1, [0], 500_000, planned_frames=5e6)
+    rows += run(ASTERIX, PLAIN, 1, [0], 500_000)
     result = results(rows, "Asterix: ONI[-2], T=1 ends above Plain")[0]
-    assert result.difference == 0 and "short: 500,000 of" in result.basis
-    assert "1 unfinished" in result.basis
+    assert result.difference == 0 and result.short and "500,000 of" in result.basis
     [result] = results(rows, "MinAtar: ONI's mean normalized")  # two games are absent
     assert result.verdict == "inconclusive" and math.isnan(result.difference)
+
+
+@pytest.mark.parametrize("planned", [math.nan, 5e6])
+def test_one_short_run_does_not_cut_the_others(planned):
+    rows = run(ASTERIX, PLAIN, 4, [50], 300_000, planned_frames=planned)
+    for game in MINATAR:
+        rows += seeds(game, PLAIN, [1, 2, 3]) + seeds(game, ONI[1], [11, 12, 13])
+    result = results(rows, "Asterix: ONI[-2], T=1 ends above Plain")[0]
+    assert (result.verdict, result.difference) == ("supported", 10)
+    assert result.basis == "3 and 3 seeds, 5,000,000 frames, 1 shorter left out"
+    lines, _, notes = panel(rows, "minatar", "figure-5a")
+    assert len(lines[0].get_xdata()) == 10 and "left out" in notes[-1]
+
+
+@pytest.mark.parametrize("wins, verdict", [(6, "supported"), (5, "contradicted")])
+def test_most_of_training_is_more_than_half_of_the_evaluations(wins, verdict):
+    rows = []
+    for game in MINATAR:
+        for seed in (1, 2, 3):
+            rows += run(game, PLAIN, seed, [20 + seed / 10] * 10)
+            rows += run(game, ONI[1], seed, [10 - seed] * (10 - wins) + [500 + seed] * wins)
+    assert [r.verdict for r in results(rows, "MinAtar: ONI's mean normalized")] == [verdict]
+
+
+def test_a_run_of_the_sweep_joins_other_games_at_its_rate():
+    swept = grid.SWEEP[PLAIN]
+    rows = [f"{SEAQUEST},{agent.name},1,5,1,tau=1" for agent in swept]
+    rows += [f"{ASTERIX},plain,1,5,1,learning_rate=0.001 tau=1"]
+    Path("a.csv").write_text("\n".join(["env_id,agent,seed,frames,eval_return,settings", *rows]))
+    plain = curves.select(load("a.csv"), MINATAR, [PLAIN])
+    assert list(plain["env_id"]) == [ASTERIX, SEAQUEST] and plain["settings"].nunique() == 1
 
 
 def test_failures_follow_the_rule():
@@ -238,6 +272,9 @@ def test_failures_follow_the_rule():
     assert never.verdict == more.verdict == "supported" and "6 of 36" in more.basis
     assert (never.low, never.high) == pytest.approx((0, 1.96**2 / (36 + 1.96**2)), abs=1e-4)
     assert more.difference == pytest.approx(6 / 36) and 0 < more.low < 0.05
+    assert [r.verdict for r in results(rows, ": Plain fails")] == ["contradicted", "supported"]
+    stopped = run("hopper-hop", ONI[2], 4, flat, 30_000, planned_frames=3.1e6)
+    assert results(rows + stopped, "never fails")[0].verdict == "inconclusive"
     [result] = results(run("hopper-hop", ONI[2], 1, flat, 3_100_020), "never fails")
     assert result.verdict == "contradicted" and "hopper-hop seed 1" in result.basis
     [result] = results(run("hopper-hop", ONI[2], 1, flat, 30_000), "never fails")
@@ -248,13 +285,31 @@ def test_the_sweep_averages_each_run_and_counts_rates_not_returns():
     rows = []
     for seed in (1, 2, 3):
         for i, (plain, oni) in enumerate(zip(*grid.SWEEP.values(), strict=True)):
-            rows += run(SEAQUEST, plain, seed, [seed - 2, 2000 if i < 3 else 20])
+            rows += run(SEAQUEST, plain, seed, [2 - seed, 2000 if i < 3 else 20])
             rows += run(SEAQUEST, oni, seed, [20 + seed, 20 + seed])
     lines, _, _ = panel(rows, "learning-rate", "figure-11-left")
     assert list(lines[0].get_xdata()) == grid.RATES
     assert list(lines[0].get_ydata()) == [1000] * 3 + [10] * 5
     [result] = results(rows, "at most rates")
     assert (result.verdict, result.difference) == ("supported", 12)
+
+
+def test_any_part_of_the_grid_can_be_judged_and_drawn():
+    rng = np.random.default_rng(0)
+    for share in (0.1, 0.5):
+        rows = []
+        for game, name in sorted(curves.CELLS):
+            for seed in np.flatnonzero(rng.random(2) < share):
+                steps, planned = rng.integers(1, 4), rng.choice([math.nan, 1000])
+                more = {"planned_frames": planned, "source": rng.choice(["", "reference"])}
+                length = steps * rng.choice([100, 130])
+                made = run(game, PLAIN, seed, rng.random(steps), length, **more)
+                rows += [row | {"agent": name} for row in made]
+        table = curves.tabulate(rows)
+        assert len(report.claims_table(table)) >= 2 + len(claims.CLAIMS)
+        for name in ("minatar", "learning-rate"):
+            for panels in figures.FIGURES[name].values():
+                assert figures.draw(table, panels)[1]
 
 
 def test_every_figure_shows_its_experiments_runs():
