@@ -121,7 +121,8 @@ def read_csv(path: Path) -> list[dict[str, Any]]:
             try:
                 row[column] = parse_cell(column, cell, decimal)
             except ValueError:
-                form = "name=value words" if column == "settings" else "a value in General format"
+                forms = {"env_id": "a name", "agent": "a name", "settings": "name=value words"}
+                form = forms.get(column, "a number, in a spreadsheet's General format")
                 sys.exit(f"{path}, line {line}: {column} is {cell!r}, and must be {form}")
         rows.append(row)
     return rows

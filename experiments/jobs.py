@@ -89,9 +89,9 @@ def locally(runs: list[Run], jobs: int) -> Generator[list[Run], None, None]:
                 waiting.remove(run)
             time.sleep(0.5)
             ended = [live.pop(process) for process in list(live) if process.poll() is not None]
-            for run, lock in ended:
+            for run, held in ended:
                 run.tidy()
-                lock.release()
+                held.release()
             yield [run for run, _ in ended]
     finally:
         with ExitStack() as stack:  # which waits for each
