@@ -1,6 +1,7 @@
 """The claims of the paper's Section 5, and the rule by which runs bear them out."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,9 +94,10 @@ def compare(claim: Claim, rows: pd.DataFrame, share: float) -> Result:
         ours, theirs = by_seed[first.name].dropna(), by_seed[rival.name].dropna()
         against = f", against {rival.label}" if len(rivals) > 1 else ""
         result.difference = ours.mean() - theirs.mean()
-        result.basis = f"{len(ours)} and {len(theirs)} seeds{against}, {result.basis}"
+        result.basis = f"seeds: {len(ours)} and {len(theirs)}{against}, {result.basis}"
         if min(len(ours), len(theirs)) > 1 and ours.var() + theirs.var() > 0:
-            test = stats.ttest_ind(ours, theirs, equal_var=False)
+            with warnings.catch_warnings(action="ignore"):  # that one side's seeds are all equal
+                test = stats.ttest_ind(ours, theirs, equal_var=False)
             result.low, result.high = test.confidence_interval()
             result.verdict = verdict(result.low, result.high)
         results.append(result)
@@ -115,7 +117,10 @@ def averages(claim: Claim, rows: pd.DataFrame) -> Result:
 
 def mostly(differences: pd.Series, result: Result) -> Result:
     medians = differences.groupby("seed").quantile(0.5, interpolation="lower")
-    result.difference, result.basis = medians.mean(), f"{len(medians)} paired seeds, {result.basis}"
+    result.difference, result.basis = (
+        medians.mean(),
+        f"seeds: {len(medians)} paired, {result.basis}",
+    )
     if medians.var() > 0:
         result.low, result.high = stats.ttest_1samp(medians, 0).confidence_interval()
         result.verdict = verdict(result.low, result.high)

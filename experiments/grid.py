@@ -123,4 +123,6 @@ def digest(settings: str) -> str:
 
 
 def title(game: str) -> str:
-    return game.replace("/", " ").removesuffix("-v0").removesuffix("NoFrameskip-v4")
+    if game.endswith("NoFrameskip-v4"):
+        return f"Atari {game.removesuffix('NoFrameskip-v4')}"
+    return game.replace("/", " ").removesuffix("-v0")

@@ -235,7 +235,7 @@ def test_one_short_run_does_not_cut_the_others(planned):
         rows += seeds(game, PLAIN, [1, 2, 3]) + seeds(game, ONI[1], [11, 12, 13])
     result = results(rows, "Asterix: ONI[-2], T=1 ends above Plain")[0]
     assert (result.verdict, result.difference) == ("supported", 10)
-    assert result.basis == "3 and 3 seeds, 5,000,000 frames, 1 shorter left out"
+    assert result.basis == "seeds: 3 and 3, 5,000,000 frames, 1 shorter left out"
     lines, _, notes = panel(rows, "minatar", "figure-5a")
     assert len(lines[0].get_xdata()) == 10 and "left out" in notes[-1]
 
