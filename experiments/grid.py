@@ -84,6 +84,20 @@ def experiment_name(typed: str) -> str:
     return name
 
 
+def launches(games: list[str], agents: list[Agent]) -> list[str]:
+    """The arguments of launch.py that train these agents on these games, with few other runs."""
+    left, found = set(agents), []
+    fitting = {name: e for name, e in EXPERIMENTS.items() if set(games) <= set(e.games)}
+    while left:
+        name = min(
+            fitting, key=lambda n: (len(left - {*fitting[n].agents}), len(fitting[n].agents))
+        )
+        left -= set(fitting[name].agents)
+        only = [] if games == fitting[name].games else ["--games", *games]
+        found.append(shlex.join([name, *only]))
+    return found
+
+
 def defaults(game: str) -> dict[str, Any]:
     """The paper's settings for a game."""
     args = SCRIPTS[game].Args(game)

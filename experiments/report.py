@@ -34,7 +34,11 @@ def claims_table(table: pd.DataFrame) -> list[str]:
         runs = "; ".join(filter(None, [result.basis, setup]))
         short = " (short)" if result.short else ""
         cells = [claim.figure, claim.text, result.verdict + short, number(result.difference)]
-        lines.append(f"| {' | '.join(map(escape, [*cells, interval, runs]))} |")
+        cells = list(map(escape, [*cells, interval, runs]))
+        if result.verdict == "not run":
+            launches = grid.launches(claim.games, claim.agents)
+            cells[-1] = " and ".join(f"`python experiments/launch.py {x}`" for x in launches)
+        lines.append(f"| {' | '.join(cells)} |")
     return lines
 
 

@@ -2,18 +2,21 @@
 
 import json
 import math
+import re
+import shlex
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tyro
 from helpers import curves as logged
 from matplotlib.colors import same_color
 from pandas.testing import assert_frame_equal
 from torch.utils.tensorboard import SummaryWriter
 
-from experiments import claims, curves, figures, grid, report
+from experiments import claims, curves, figures, grid, launch, report
 from experiments.grid import ASTERIX, INVADERS, MINATAR, ONI, PLAIN, SEAQUEST
 
 
@@ -175,6 +178,19 @@ def test_other_settings_and_the_reference_are_neither_averaged_nor_compared():
     assert legend[:2] == ["Plain (2 seeds)", "Plain, reference (1 seed)"] and "gamma" in legend[2]
     assert [line.get_ydata()[-1] for line in lines] == [1.5, 7, 8.5]
     assert {r.verdict for r in results(rows, "")} == {"not run"}
+
+
+def test_a_claim_that_is_not_run_gives_the_commands_that_run_it():
+    table = curves.tabulate(run(ASTERIX, PLAIN, 1, [1]))
+    for claim, line in zip(claims.CLAIMS, report.claims_table(table)[2:], strict=True):
+        trained = set()
+        for words in re.findall("`python experiments/launch.py (.*?)`", line):
+            options = tyro.cli(launch.Options, args=shlex.split(words))
+            experiment = grid.EXPERIMENTS[options.name]
+            assert launch.choose_games(experiment, options.games) == claim.games
+            trained.update(experiment.agents)
+        assert trained >= set(claim.agents), line
+    assert grid.launches(MINATAR, [ONI[1], PLAIN]) == ["minatar"]
 
 
 def test_figure_5_is_eq_11_and_its_interquartile_mean():
