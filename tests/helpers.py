@@ -1,6 +1,7 @@
 """Short real runs, and reading what they leave."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -20,6 +21,13 @@ import drqv2_oni_dmc as drq
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}  # for a GPU
+PROCESS = {
+    "stdout": subprocess.PIPE,
+    "stderr": subprocess.STDOUT,
+    "text": True,
+    # A shell's background jobs inherit an ignored SIGINT, and the tests press Ctrl-C.
+    "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+}
 
 # Long enough to wrap the replay, copy the target, evaluate, and write several checkpoints.
 SHORT = {
@@ -85,7 +93,7 @@ def launch(*flags, script=dqn, source=ROOT, **options):
     path = Path(source, f"{script.__name__}.py")
     return subprocess.Popen(
         [sys.executable, *map(str, [path, *short_flags(script), *flags])],
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
+        **PROCESS | options,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
 
@@ -95,7 +103,7 @@ def experiment(*words, **options):
     command = [sys.executable, ROOT / "experiments/launch.py", words[0], *short_flags(dqn)]
     return subprocess.Popen(
         list(map(str, [*command, *words[1:]])),
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options,
+        **PROCESS | options,
     )
 
 

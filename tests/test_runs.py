@@ -114,10 +114,7 @@ def test_kill_9_and_resume(reference):
 
 
 def test_ctrl_c_says_how_to_continue_and_a_live_run_is_refused(reference):
-    # A shell's background jobs inherit an ignored SIGINT.
-    process = launch(
-        "--run-dir", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    process = launch("--run-dir", "run")
     wait_for(Path("run/checkpoint.pt").exists, process)
     process.send_signal(signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
