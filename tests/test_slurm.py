@@ -50,6 +50,15 @@ def slurm(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
+def preempt(job_id):
+    """Requeue a job with no grace period, in which a fast machine would finish a short run."""
+    number = slurm("squeue", "--noheader", "--format=%A", "--jobs", job_id)
+    rows = [line.split() for line in slurm("scontrol", "listpids", f"{number}.0").splitlines()]
+    (task,) = [pid for pid, _, _, local_id, _ in rows if local_id == "0"]
+    slurm("scontrol", "requeue", job_id)
+    os.kill(int(task), signal.SIGKILL)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     with ExitStack() as stack:
@@ -110,7 +119,7 @@ def test_a_preempted_and_a_timed_out_job_end_as_if_never_stopped():
     assert any("Submitted 0 to Slurm, where 2 were already" in line for line in second.stdout)
 
     preempted, timed_out = ids.values()
-    slurm("scontrol", "requeue", preempted)
+    preempt(preempted)
     slurm("scancel", "--signal=USR2", timed_out)  # what Slurm sends before the time limit
     slurm("scancel", "--signal=CONT", timed_out)
     never_stopped = {
