@@ -125,7 +125,8 @@ def test_stopping_failing_and_launching_again(reference, capsys):
     plain, oni = (run.folder for run in plan("minatar", *words, *short_flags(dqn)))
 
     process = experiment("minatar", *words, "--jobs", 2, "--total-timesteps", 10**6)
-    wait_for((oni / "checkpoint.pt").exists, process)
+    for folder in plain, oni:
+        wait_for((folder / "checkpoint.pt").exists, process)
     children = psutil.Process(process.pid).children()
     process.send_signal(signal.SIGINT)  # to it alone, which is harder than Ctrl-C's whole group
     assert "Interrupted" in process.communicate()[0] and process.returncode == 130
