@@ -80,6 +80,8 @@ def scores(claim: Claim, rows: pd.DataFrame) -> tuple[pd.DataFrame, Result]:
         basis += f", {left_out} shorter left out"
     if kept["planned_frames"].notna().any():
         basis += ", unfinished"
+    if absent := [grid.title(game) for game in claim.games if game not in set(rows["env_id"])]:
+        basis += f", no run of {' or '.join(absent)}"
     names = [agent.name for agent in claim.agents]
     return by_agent.reindex(columns=names), Result(basis=basis, short=end < full)
 

@@ -242,6 +242,7 @@ def test_a_claim_is_judged_at_equal_lengths_and_on_all_its_runs():
     assert result.difference == 0 and result.short and "500,000 of" in result.basis
     [result] = results(rows, "MinAtar: ONI's mean normalized")  # two games are absent
     assert result.verdict == "inconclusive" and math.isnan(result.difference)
+    assert result.basis.endswith("no run of MinAtar SpaceInvaders or MinAtar Seaquest")
 
 
 @pytest.mark.parametrize("planned", [math.nan, 5e6])
