@@ -25,9 +25,9 @@ A claim about "most" rates or evaluations takes each seed's lower median of the 
 which is positive only if more than half are, with a one-sample t interval. A seed needs all of
 its runs.
 
-Unfinished runs are left out if any has finished, and so are runs shorter than their agent's
-longest. The row counts them: leaving out a diverged run flatters its agent. The rest are
-compared at the frames that they all have.
+Of an agent's runs on a game, unfinished ones are left out if any has finished, and so are
+those shorter than the longest. The row counts them: leaving out a diverged run flatters its
+agent. The rest are compared at the frames that they all have.
 
 "Averages above" stands in for the paper's "learns earlier" (Figures 9 and 10) and "retains
 effective learning" (Figure 11). The shapes of curves, such as crossovers, are left to the
@@ -67,7 +67,9 @@ def verdict(low: float, high: float) -> str:
 def scores(claim: Claim, rows: pd.DataFrame) -> tuple[pd.DataFrame, Result]:
     """Seeds and frames x agents, as the mean normalized score if there are several games; and a
     result that says which runs those are."""
-    kept = curves.at_shared_frames(curves.comparable(rows))
+    # A claim needs each of its agents on each of its games, even if one has no finished run there.
+    cells = [curves.comparable(runs) for _, runs in rows.groupby(["env_id", "agent"])]
+    kept = curves.at_shared_frames(pd.concat(cells or [rows]))
     table = kept.pivot(index=["seed", "frames", "agent"], columns="env_id", values=claim.column)
     table = table.reindex(columns=claim.games)
     if len(claim.games) > 1:

@@ -257,6 +257,14 @@ def test_one_short_run_does_not_cut_the_others(planned):
     assert len(lines[0].get_xdata()) == 10 and "left out" in notes[-1]
 
 
+def test_an_agent_with_no_finished_run_is_compared_as_far_as_it_got():
+    rows = run(ASTERIX, PLAIN, 1, [1, 2, 3, 400], 400)
+    rows += run(ASTERIX, ONI[1], 1, [5, 9], 200, planned_frames=400)
+    result = results(rows, "Asterix: ONI[-2], T=1 ends above Plain")[0]
+    assert result.difference == 9 - 2 and result.short
+    assert result.basis == "seeds: 1 and 1, 200 of 5,000,000 frames, unfinished"
+
+
 @pytest.mark.parametrize("wins, verdict", [(6, "supported"), (5, "contradicted")])
 def test_most_of_training_is_more_than_half_of_the_evaluations(wins, verdict):
     rows = []
