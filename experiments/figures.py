@@ -35,7 +35,8 @@ def draw_seeds(axes: Axes, seeds: pd.DataFrame, label: str, style: dict[str, Any
     """A mean only where every seed has a point. Elsewhere each seed is a thin line of its own."""
     shared = seeds.dropna()
     label = f"{label} ({seeds.shape[1]} seed{'s' * (seeds.shape[1] > 1)})"
-    style = style | ({"marker": style["marker"] or "."} if len(shared) < 10 else {})
+    if len(shared) < 10:  # mark them all: marks spaced along a line would skip a lone point
+        style = style | {"marker": style["marker"] or ".", "markevery": None}
     axes.plot(shared.index, shared.mean(axis=1), label=label, **style)
     band(axes, shared.index, shared.min(axis=1), shared.max(axis=1), style)
     alone = seeds.index.difference(shared.index)

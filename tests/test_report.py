@@ -13,6 +13,7 @@ import pytest
 import tyro
 from helpers import curves as logged
 from matplotlib.colors import same_color
+from matplotlib.image import imread
 from pandas.testing import assert_frame_equal
 from torch.utils.tensorboard import SummaryWriter
 
@@ -317,6 +318,15 @@ def test_the_sweep_averages_each_run_and_counts_rates_not_returns():
     assert list(lines[0].get_ydata()) == [1000] * 3 + [10] * 5
     [result] = results(rows, "at most rates")
     assert (result.verdict, result.difference) == ("supported", 12)
+
+
+def test_an_agent_with_one_rate_shows_as_a_dot():
+    rows = run(SEAQUEST, grid.SWEEP[ONI[1]][-1], 1, [5])
+    [line], _, _ = panel(rows, "learning-rate", "figure-11-left")
+    line.axes.get_legend().remove()
+    line.figure.savefig("dot.png")
+    red, green, *_ = imread("dot.png").T
+    assert (red - green).max() > 0.5
 
 
 def test_any_part_of_the_grid_can_be_judged_and_drawn():
