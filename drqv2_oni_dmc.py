@@ -593,8 +593,9 @@ def log(writer: SummaryWriter, args: Args, step: int, values: dict[str, float]) 
 
 
 def say(line: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # it may lack a letter of the run's name
     with tqdm.external_write_mode():
-        print(line, flush=True)
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 # State

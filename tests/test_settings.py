@@ -109,6 +109,15 @@ def test_a_refusal_is_one_line_with_a_failing_status():
     assert process.returncode == 1
 
 
+def test_a_name_that_the_output_cannot_encode_still_names_the_run(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as in a log file on Windows
+    process = launch("--exp-name", "η-é", "--total-timesteps", 10, encoding="cp1252")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert r"\u03b7-é__Asterix" in output
+    assert len(list(Path("runs").glob("η-é__*/model.pt"))) == 1
+
+
 def test_a_file_is_no_run_folder():
     Path("notes").write_text("mine")
     with pytest.raises(SystemExit, match="--run-dir notes"):
