@@ -197,8 +197,7 @@ class Agent:
         self.optimizer = torch.optim.Adam(
             self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=True
         )
-        # V changes once in six calls of its layer, so build from it once: hold after every change.
-        oni.hold(self.online)
+        oni.hold(self.online)  # run Algorithm 1 once for each V, not at every call
         oni.hold(self.target)
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -229,11 +228,9 @@ class Agent:
         self.optimizer.zero_grad()
         loss.backward()  # reaches V through Algorithm 2
         self.optimizer.step()
-        oni.hold(self.online)
 
     def update_target(self) -> None:
         self.target.load_state_dict(self.online.state_dict())  # copies V, not W
-        oni.hold(self.target)
 
     @torch.no_grad()
     def statistics(self, batch: Batch) -> dict[str, float]:
@@ -266,8 +263,6 @@ class Agent:
         self.target.load_state_dict(state["target"])
         adam = copy.deepcopy(state["adam"])  # or Adam would keep the checkpoint's file mapped
         self.optimizer.load_state_dict(adam)
-        oni.hold(self.online)
-        oni.hold(self.target)
 
 
 # Replay
@@ -500,7 +495,7 @@ class State:
 
 # Settings and files. This is bookkeeping: the method goes on at Training, below.
 
-FORMAT_VERSION = 1  # of args.json, checkpoint.pt and model.pt
+FORMAT_VERSION = 2  # of args.json, checkpoint.pt and model.pt
 EVENTS = "events.out.tfevents.*"
 LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
 MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow

@@ -245,8 +245,7 @@ class Agent:
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, fused=True)
-        # `hold` runs Newton's iteration once for all calls of a layer: repeat it when V changes.
-        oni.hold(self.online)
+        oni.hold(self.online)  # run Algorithm 1 once for each V, not at every call
         oni.hold(self.target)
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -305,7 +304,6 @@ class Agent:
     def update(self, batch: Batch, stddev: float, rng: np.random.Generator) -> None:
         loss, encoded = self.critic_loss(batch, stddev, rng)
         self.descend(loss, self.online.encoder, self.online.critic)  # reaches V by Algorithm 2
-        oni.hold(self.online)
         self.descend(self.actor_loss(encoded, stddev, rng), self.online.actor)
         self.update_target()
 
@@ -313,7 +311,6 @@ class Agent:
     def update_target(self) -> None:
         for old, new in zip(self.target.parameters(), self.online.critic.parameters(), strict=True):
             old.lerp_(new, self.tau)  # averages V, not W
-        oni.hold(self.target)
 
     @torch.no_grad()
     def statistics(self, batch: Batch, stddev: float, rng: np.random.Generator) -> dict[str, float]:
@@ -348,8 +345,6 @@ class Agent:
         self.target.load_state_dict(state["target"])
         adam = copy.deepcopy(state["adam"])  # or Adam would keep the checkpoint's file mapped
         self.optimizer.load_state_dict(adam)
-        oni.hold(self.online)
-        oni.hold(self.target)
 
 
 # Replay
@@ -632,7 +627,7 @@ class State:
 
 # Settings and files. This is bookkeeping: the method goes on at Training, below.
 
-FORMAT_VERSION = 1  # of args.json, checkpoint.pt and model.pt
+FORMAT_VERSION = 2  # of args.json, checkpoint.pt and model.pt
 EVENTS = "events.out.tfevents.*"
 LIBRARIES = ("torch", "numpy", "dm-control", "mujoco", "tensorboard", "tyro")
 MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow

@@ -8,7 +8,7 @@ and moved T Newton steps towards an orthogonal matrix:
 
 At the paper's T of 1 or 2, W is far from orthogonal. T=0 is not "off": it still centres and scales.
 There is no gain and no epsilon. A layer's `.weight` is V, so code that reads it instead of calling
-the layer (pruning, fusion) needs `orthogonalize(layer.weight, layer.T)`.
+the layer (pruning, fusion) needs `remove_oni` first.
 
 Letters and line numbers are the paper's, and dX is dL/dX.
 """
@@ -27,16 +27,14 @@ Model = TypeVar("Model", bound=nn.Module)
 PRINTED_STEPS = 5  # the paper's largest T; past it, line 6 amplifies float32 rounding
 
 
-# Algorithm 1. It is cut before line 8, and Algorithm 2 to match, because ONILinear never forms W:
-# it trains through the two `_newton` halves, and the rest is the gradient of a linear layer.
+# Algorithm 1. Its line 8 stands apart, because ONILinear regroups that line and never forms W.
 
 
 def _newton_forward(V: Tensor, T: int) -> Saved:
     _check(T)
     Vc = V - V.mean(dim=1, keepdim=True)  # line 1
     gram = Vc @ Vc.T
-    norm = torch.linalg.matrix_norm(gram).sqrt()
-    norm = torch.where(norm == 0, 1, norm)  # the paper leaves 0/0 open; we give W = 0
+    norm = _root_of_norm(gram)
     Z = Vc / norm  # line 2: singular values are now at most 1, where Newton's iteration converges
     S = gram / norm**2  # line 3: Z Zᵀ, from line 2's product
     B = [torch.eye(len(V), dtype=V.dtype, device=V.device)]  # line 4
@@ -54,35 +52,40 @@ def oni_forward(V: Tensor, T: int) -> tuple[Tensor, Saved]:
     return W, saved
 
 
-# Algorithm 2
+# Algorithm 2. It parts at the same place: first come the two gradients of W = B_T Z.
 
 
 def oni_backward(dW: Tensor, saved: Saved) -> Tensor:
     """Algorithm 2: dL/dV from dL/dW, without autograd."""
     norm, Z, S, *B = saved
-    dB = dW @ Z.T  # line 1
-    dZ = B[-1].T @ dW  # line 6, first term
-    return _newton_backward(dB, dZ, saved)
+    dB_T = dW @ Z.T  # line 1
+    dZ_direct = B[-1].T @ dW  # what reaches Z straight from W, for line 6
+    return _newton_backward(dB_T, dZ_direct, saved)
 
 
-def _newton_backward(dB: Tensor, dZ: Tensor, saved: Saved) -> Tensor:
+def _newton_backward(dB_T: Tensor, dZ_direct: Tensor, saved: Saved) -> Tensor:
     norm, Z, S, *B = saved
     T = len(B) - 1
-    dS = torch.zeros_like(S)
-    for t in range(T, 1, -1):  # lines 2 to 4; dB is dL/dB_t on entry
-        A = B[t - 1].T  # it commutes with Sᵀ, so all three terms of line 3 can end in Sᵀ
-        A_dB = A @ dB
-        AA_dB = A @ A_dB
-        dS = dS - 0.5 * (A @ AA_dB)  # line 5, term t
-        dB = 1.5 * dB - 0.5 * (((dB @ A + A_dB) @ A + AA_dB) @ S.T)  # line 3
-    if T >= 1:
-        dS = dS - 0.5 * dB  # line 5, term 1: B_0 = I is constant, so dL/dB_0 is never used
-
-    # Line 6 adds dS_sym Z to dZ, and line 7 subtracts trace * S Z: one product with Z serves both.
-    dS_sym = dS + dS.T
-    trace = dZ.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()  # line 7's tr[dZᵀ Z]
-    dVc = torch.addmm(dZ, dS_sym - trace * S, Z).div_(norm)  # lines 6 and 7
+    dB, AA_dB = {T: dB_T}, {}
+    for t in range(T, 1, -1):  # line 2, but for t = 1: nothing uses dL/dB_0
+        A = B[t - 1].T  # it commutes with Sᵀ, so the three terms can share their last factor
+        AA = A @ A
+        AA_dB[t] = AA @ dB[t]
+        dB[t - 1] = 1.5 * dB[t] - 0.5 * (dB[t] @ AA + AA_dB[t] + A @ dB[t] @ A) @ S.T  # line 3
+    terms = [dB[t] if t == 1 else B[t - 1].T @ AA_dB[t] for t in range(1, T + 1)]  # B_0 = I
+    dS = -0.5 * sum(terms, torch.zeros_like(S))  # line 5
+    dS_sym = dS + dS.T  # line 6 is dZ = dZ_direct + dS_sym Z; the next line does its product too
+    trace = dZ_direct.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()  # tr[dZᵀ Z]
+    dVc = torch.addmm(dZ_direct, dS_sym - trace * S, Z).div_(norm)  # line 7: (dZ - trace S Z)/norm
     return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8
+
+
+def _root_of_norm(gram: Tensor) -> Tensor:
+    """The denominator of Algorithm 1's line 2. The paper leaves 0/0 open; we give W = 0."""
+    # The norm holds V's fourth powers, which soon leave float32. A power of two scales exactly.
+    unit = gram.detach().amax().clamp(min=torch.finfo(gram.dtype).tiny).log2().floor().exp2()
+    norm = (torch.linalg.matrix_norm(gram / unit) * unit).sqrt()
+    return torch.where(norm == 0, 1, norm.nan_to_num(torch.nan, posinf=torch.nan))
 
 
 # Autograd. Algorithm 1 runs on a detached V, and Algorithm 2 ties its results back to V.
@@ -123,6 +126,12 @@ class _TieFactors(_Tie):
             return _newton_backward(dB, dZ, _for_backward(V, saved)), *[None] * len(saved)
 
 
+def _needs_tie(V: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # it cannot trace an idle tie, and an export drops a tie
+        return torch.is_grad_enabled() and V.requires_grad and not torch.compiler.is_exporting()
+    return torch.is_grad_enabled() or torch.jit.is_tracing()
+
+
 def _for_backward(V: Tensor, saved: list[Tensor]) -> Saved:
     norm, Z, S, *B = saved
     if torch.is_grad_enabled():  # a second derivative must see that these depend on V
@@ -137,8 +146,10 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
         raise ValueError(f"V must be a real matrix or kernel, not {V.dtype} {tuple(V.shape)}")
     matrix = V.flatten(1).to(torch.promote_types(V.dtype, torch.float32))
     with _without_autocast(V):
-        W, saved = oni_forward(_detached(matrix), min(T, PRINTED_STEPS))
-        W = _TieWeight.apply(matrix, W, *saved)
+        tied = _needs_tie(matrix)
+        W, saved = oni_forward(matrix.detach() if tied else matrix, min(T, PRINTED_STEPS))
+        if tied:
+            W = _TieWeight.apply(matrix, W, *saved)
         for _ in range(PRINTED_STEPS, T):
             W = 1.5 * W - 0.5 * (W @ W.T) @ W  # line 6 times Z: the same step, but stable
     return W.reshape(V.shape).to(V.dtype)
@@ -147,10 +158,6 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
 def _check(T: int) -> None:
     if not isinstance(T, Integral) or T < 0:
         raise ValueError(f"T must be an integer, 0 or more, not {T!r}")
-
-
-def _detached(V: Tensor) -> Tensor:
-    return V if torch.compiler.is_exporting() else V.detach()  # an export drops our backward
 
 
 def _autocasting(X: Tensor) -> bool:
@@ -166,20 +173,33 @@ def _without_autocast(X: Tensor) -> AbstractContextManager[Any]:
 
 class _Layer(nn.Module):
     T: int
+    weight: Tensor
 
     def __init__(self, *args: Any, T: int = 2, device: Any = None, **kwargs: Any) -> None:
         if device is not None:  # named above, because nn.utils.skip_init looks for it
             kwargs["device"] = device
         super().__init__(*args, **kwargs)
-        self._start(T)
-
-    def _start(self, T: int) -> None:
         _check(T)
         self.T = T
         self.register_forward_pre_hook(_must_be_called)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, T={self.T}"
+
+    # A state dict gains a key such as "hidden.oni_T2", which a plain layer refuses. It is the name
+    # that counts, because soft updates and noise do arithmetic on every value.
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}oni_T{self.T}"] = next(self.parameters()).new_tensor(self.T)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for key in [key for key in state if key.startswith(f"{prefix}oni_T")]:
+            if (T := key.removeprefix(f"{prefix}oni_T")) != str(self.T):
+                name = prefix.removesuffix(".") or type(self).__name__
+                raise RuntimeError(f"{name} has T={self.T}, but its state dict is of T={T}")
+            del state[key]  # from torch's own copy of the dict
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def _must_be_called(layer: nn.Module, inputs: Any) -> None:
@@ -189,25 +209,40 @@ def _must_be_called(layer: nn.Module, inputs: Any) -> None:
 class ONILinear(_Layer, nn.Linear):
     """`nn.Linear`, with its arguments and `T=`. `.weight` is the proxy V."""
 
-    _held: tuple[Tensor, Saved] | None = None  # set by `hold`: V, and lines 1 to 7 of it
+    _held = False
+    _last: tuple[Any, Tensor, Saved] | None = None  # T and V's kind, V's bits, and lines 1 to 7
 
     def forward(self, input: Tensor) -> Tensor:
         V = self.weight
-        if not self._regroups() or _autocasting(V):
+        if self.T > PRINTED_STEPS or V.itemsize < 4 or _autocasting(V):
             return F.linear(input, orthogonalize(V, self.T), self.bias)
-        held = self._held[1] if self._held and self._held[0] is V else None
-        if held and not torch.is_grad_enabled():  # only a shortcut: there is no gradient to tie
-            norm, Z, S, *_, B_T = held
+        tied, traced = _needs_tie(V), torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if self._held and not traced and type(V) is nn.Parameter and not V.is_meta:
+            saved = self._reuse(V)
         else:
-            B_T, Z = _TieFactors.apply(V, *(held or _newton_forward(_detached(V), self.T)))
+            saved = _newton_forward(V.detach() if tied else V, self.T)
+        norm, Z, S, *_, B_T = saved
+        if tied:
+            B_T, Z = _TieFactors.apply(V, *saved)
         # Line 8 as (x Zᵀ) B_Tᵀ, which is cheaper than forming W for a batch smaller than d_i.
         return F.linear(F.linear(input, Z), B_T, self.bias)
 
-    def _regroups(self) -> bool:
-        return self.T <= PRINTED_STEPS and self.weight.dtype in (torch.float32, torch.float64)
+    def _reuse(self, V: Tensor) -> Saved:
+        """Lines 1 to 7, run only for a new V. Fused Adam leaves no mark, so compare it all."""
+        kind, bits, last = (self.T, V.shape, V.dtype, V.device), _bits(V), self._last
+        if last is None or last[0] != kind or not torch.equal(last[1], bits):
+            with torch.inference_mode(False):  # what was built for acting also serves training
+                last = self._last = kind, bits.clone(), _newton_forward(V.detach(), self.T)
+        return last[2]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_held": None}  # a copy has not asked to be held
+        return super().__getstate__() | {"_last": None}  # a copy builds its own
+
+
+def _bits(V: Tensor) -> Tensor:
+    """V as integers: the wider they are, the faster they compare."""
+    flat = V.detach().ravel()
+    return flat.view(torch.int32 if len(flat) % 2 or flat.storage_offset() % 2 else torch.int64)
 
 
 class ONIConv2d(_Layer, nn.Conv2d):
@@ -217,18 +252,26 @@ class ONIConv2d(_Layer, nn.Conv2d):
         return self._conv_forward(input, orthogonalize(self.weight, self.T), self.bias)
 
 
+def hold(model: nn.Module) -> None:
+    """From now on, each ONILinear reuses its last build for as long as V and T stay the same."""
+    for layer in model.modules():
+        if isinstance(layer, ONILinear):
+            layer._held = True
+
+
+def release(model: nn.Module) -> None:
+    """End `hold`, and free what it kept."""
+    for layer in model.modules():
+        if isinstance(layer, ONILinear):
+            layer._held, layer._last = False, None
+
+
 def apply_oni(model: Model, layers: Iterable[int], T: int) -> Model:
     """Convert layers of `model` in place, keeping their parameters: -1 is the output (Section 3.5).
 
     Layers with a weight matrix or kernel count, in the order in which the model registered them.
     """
-    learnable = [
-        module
-        for module in model.modules()
-        if isinstance(module, nn.Linear | nn.Conv2d)
-        or any(p.ndim > 1 for p in module.parameters(recurse=False))
-        if not isinstance(module, nn.utils.parametrize.ParametrizationList)
-    ]
+    learnable = [module for name, module in model.named_modules() if _counts(name, module)]
     chosen: list[Any] = []
     for position in layers:
         if not -len(learnable) <= position <= -1:
@@ -240,25 +283,33 @@ def apply_oni(model: Model, layers: Iterable[int], T: int) -> Model:
     _check(T)
     for layer in chosen:  # only now, so that a refusal leaves the model as it was
         layer.__class__ = ONILinear if isinstance(layer, nn.Linear) else ONIConv2d
-        layer._start(T)
-        release(layer)
+        layer.T = T
+        layer.register_forward_pre_hook(_must_be_called)
     return model
 
 
-@torch.inference_mode(False)  # what is held may be used for training
-def hold(model: nn.Module) -> None:
-    """Run lines 1 to 7 for each ONILinear now, and reuse them until the next `hold` or `release`.
-
-    Call it again whenever V or T changes. No cheap check could tell: fused Adam leaves no trace.
-    """
-    for layer in model.modules():
-        if isinstance(layer, ONILinear) and layer._regroups():
-            with _without_autocast(layer.weight):
-                layer._held = layer.weight, _newton_forward(layer.weight.detach(), layer.T)
+def _counts(name: str, module: nn.Module) -> bool:
+    """Whether a module has a position. A parametrization's weights are those of its layer."""
+    if "parametrizations" in name.split(".") or isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return False
+    own = [*module.parameters(recurse=False)]
+    own += getattr(module, "parametrizations", nn.Module()).parameters()
+    return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or any(p.ndim > 1 for p in own)
 
 
-def release(model: nn.Module) -> None:
-    """End `hold`: every call builds from the current V again."""
-    for layer in model.modules():
-        if isinstance(layer, ONILinear):
-            layer._held = None
+def remove_oni(model: Model) -> Model:
+    """Make each ONI layer of `model`, in place, a plain layer whose weight is W."""
+    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, _Layer)}
+    for name, layer in layers.items():
+        if type(layer) not in (ONILinear, ONIConv2d) or type(layer.weight) is not nn.Parameter:
+            raise ValueError(f"{name or 'the layer'} is subclassed, parametrized or pruned")
+    for layer in layers.values():
+        W = orthogonalize(layer.weight.detach(), layer.T)
+        layer.weight = nn.Parameter(W, layer.weight.requires_grad)  # V may be another's weight too
+        layer.__class__ = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
+        for name in ("T", "_held", "_last"):
+            vars(layer).pop(name, None)
+        for key, hook in list(layer._forward_pre_hooks.items()):
+            if hook is _must_be_called:
+                del layer._forward_pre_hooks[key]
+    return model

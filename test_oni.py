@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import oni
 
@@ -220,7 +222,7 @@ def test_more_rows_than_columns(T):
     assert error(oni.orthogonalize(V, T), svd_oracle(V, T)) < 1e-4
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1e-3, 1e3, 1e6])
+@pytest.mark.parametrize("scale", [1e-15, 1e-11, 1e-6, 1e-3, 1e3, 1e6, 1e8, 1e15])
 def test_scale_does_not_matter(scale):
     V = torch.randn(128, 1024)
     for base in (V, 0.02 * V):
@@ -239,6 +241,13 @@ def test_constant_rows_give_no_nan(case, value, T):
     if value == 0:
         assert not oni.orthogonalize(layer.weight, T).any()
         assert layer.weight.grad.any()  # so it can leave zero
+
+
+@pytest.mark.parametrize("power", range(15, 38))
+def test_a_huge_v_gives_the_right_w_or_one_that_is_not_finite(power):
+    V = torch.randn(64, 256)
+    W = oni.orthogonalize(10.0**power * V, 2)
+    assert not W.isfinite().all() or error(W, svd_oracle(V, 2)) < 1e-5
 
 
 def test_nan_is_not_hidden():
@@ -271,16 +280,42 @@ def fused_adam(layer):
     torch.optim.Adam(layer.parameters(), lr=0.1, fused=True).step()
 
 
+def load(layer, **options):
+    layer.load_state_dict(
+        {k: torch.randn_like(v) for k, v in layer.state_dict().items()}, **options
+    )
+
+
+def through_numpy(layer):
+    V = layer.cpu().weight.detach().numpy()
+    V[(-1,) * V.ndim] += 1
+
+
+def from_a_vector(layer):  # V becomes a view that starts at an odd offset
+    vector = torch.randn(1 + sum(p.numel() for p in layer.parameters())).to(layer.weight)
+    nn.utils.vector_to_parameters(vector[1:], layer.parameters())
+
+
+def strided(layer):
+    layer.weight.data = torch.randn(*layer.weight.shape, 2).to(layer.weight)[..., 0]
+
+
 CHANGES = {
     "fused Adam": fused_adam,
     "data": lambda layer: layer.weight.data.normal_(),
-    "load": lambda layer: layer.load_state_dict(
-        {k: torch.randn_like(v) for k, v in layer.state_dict().items()}
+    "average": lambda layer: layer.weight.data.lerp_(torch.randn_like(layer.weight), 0.05),
+    "clamp": lambda layer: layer.weight.data.clamp_(-0.1, 0.1).add_(
+        0.01 * torch.randn_like(layer.weight)
     ),
+    "NumPy": through_numpy,
+    "load": load,
+    "assign": lambda layer: load(layer, assign=True),
+    "vector": from_a_vector,
+    "strided": strided,
     "init": lambda layer: nn.init.orthogonal_(layer.weight),
     "reset": lambda layer: layer.reset_parameters(),
     "replace": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn_like(layer.weight))),
-    "T": lambda layer: setattr(layer, "T", 4),
+    "T": lambda layer: setattr(layer, "T", (layer.T + 2) % 7),
 }
 
 
@@ -293,12 +328,68 @@ def test_next_output_uses_the_new_v(case, change, held):
     before = layer(x)
     before.square().sum().backward()
     CHANGES[change](layer)
-    if held:
-        oni.hold(layer)
+    layer.to(x.device)
     assert not torch.allclose(layer(x), before)
     assert_current(layer, x)
     with torch.no_grad():
         assert_current(layer, x)
+
+
+def one_bit(layer):
+    V, i = layer.weight.data, tuple(int(torch.randint(n, ())) for n in layer.weight.shape)
+    V[i] = V[i].nextafter(V[i] + 1)
+
+
+def act(layer):
+    with torch.inference_mode():
+        layer(torch.ones(layer.in_features).to(layer.weight))
+
+
+EVENTS = CHANGES | {
+    "one bit": one_bit,
+    "swap rows": lambda layer: layer.weight.data.copy_(layer.weight.data.flip(0)),
+    "float": lambda layer: layer.float(),
+    "double": lambda layer: layer.double(),
+    "act": act,
+    "hold": oni.hold,
+    "hold again": lambda layer: (oni.release(layer), oni.hold(layer)),
+    "nothing": lambda layer: None,
+}
+
+
+@seeded
+@given(st.integers(3, 6), st.lists(st.tuples(st.sampled_from(list(EVENTS)), st.booleans())))
+def test_no_sequence_of_changes_leaves_an_output_or_a_gradient_stale(d_i, events):
+    torch.manual_seed(0)
+    layer = oni.ONILinear(d_i, 3)
+    oni.hold(layer)
+    for name, look in [("nothing", True), *events, ("nothing", True)]:
+        EVENTS[name](layer)
+        if look:
+            fresh = oni.ONILinear(d_i, 3, T=layer.T)  # on the same tensors, and never held
+            fresh.load_state_dict(layer.state_dict(), assign=True)
+            x, results = torch.randn(2, d_i).to(layer.weight).requires_grad_(), []
+            for each in (layer, fresh):
+                each.zero_grad()
+                x.grad, y = None, each(x)
+                y.square().sum().backward()
+                results.append((y, x.grad, each.weight.grad))
+            assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_soft_target_reaches_the_right_value():
+    """One state with reward 0.1 and discount 0.9, so Q = 1, and no bias that could learn it."""
+    online, x = oni.ONILinear(4, 1, bias=False, T=1), torch.tensor([3.0, -1, 0, 2])
+    target = copy.deepcopy(online).requires_grad_(False)
+    optimizer = torch.optim.Adam(online.parameters(), 0.01, fused=True)
+    oni.hold(online)
+    oni.hold(target)
+    for _ in range(1000):
+        optimizer.zero_grad()
+        F.mse_loss(online(x), 0.1 + 0.9 * target(x)).backward()
+        optimizer.step()
+        target.weight.data.lerp_(online.weight.data, 0.2)
+    assert online(x).item() == pytest.approx(1, abs=0.01)
 
 
 def test_moving_to_another_type_and_device(case):
@@ -322,22 +413,62 @@ def test_a_copy_shares_nothing(case, clone, held):
     assert torch.equal(layer(x), before)
 
 
-def test_hold_changes_no_bit_and_builds_once(monkeypatch):
-    layer, x = oni.ONILinear(9, 5), torch.randn(4, 9)
+def test_hold_changes_no_bit_and_saves_the_build_until_release():
+    layer, x = oni.ONILinear(90, 5), torch.randn(1, 90)
 
     def results():
         with torch.no_grad():
             y = layer(x)
         return y, [torch.autograd.grad(layer(x).square().sum(), layer.weight) for _ in range(2)]
 
-    wanted = results()
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            layer(x)
+        return counter.get_total_flops()
+
+    wanted, building = results(), flops()
     oni.hold(layer)
-    with monkeypatch.context() as patch:
-        patch.delattr(oni, "_newton_forward")
-        assert_close(results(), wanted, atol=0, rtol=0)
+    assert_close(results(), wanted, atol=0, rtol=0)
+    oni.hold(layer)
+    assert flops() == 2 * (90 * 5 + 5 * 5) < building
+    layer.weight.data[0, 0] += 1
+    assert flops() == building > flops()
     oni.release(layer)
-    layer.weight.data.normal_()
-    assert_current(layer, x)
+    assert flops() == building == flops()
+
+
+# State dicts
+
+
+def test_a_state_dict_is_refused_by_a_plain_layer_and_by_another_t():
+    state = oni.apply_oni(network(), (-2, -3), 1).state_dict()
+    with pytest.raises(RuntimeError, match=r"3\.0\.oni_T1"):
+        network().load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"1\.oni_T1"):
+        oni.apply_oni(network(), (-2,), 1).load_state_dict(state)
+    other = oni.apply_oni(oni.apply_oni(network(), (-3,), 1), (-2,), 2)
+    for strict in (True, False):
+        with pytest.raises(RuntimeError, match=r"3\.0 has T=2.* T=1"):
+            other.load_state_dict(state, strict)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_state_dict_with_this_t_or_none_loads_as_v(plain):
+    source = network() if plain else oni.apply_oni(network(), (-2, -3), 3)
+    file, model = io.BytesIO(), oni.apply_oni(network(), (-2, -3), 3)
+    torch.save(source.state_dict(), file)
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    model.load_state_dict(state)
+    assert_close(list(model.parameters()), list(source.parameters()), atol=0, rtol=0)
+    assert state.keys() == source.state_dict().keys()
+
+
+def test_state_dicts_can_be_averaged():
+    online, target = oni.ONILinear(4, 3), oni.ONILinear(4, 3)
+    wanted = target.weight.lerp(online.weight, 0.005)
+    old, new = target.state_dict(), online.state_dict()
+    target.load_state_dict({key: 0.995 * old[key] + 0.005 * new[key] for key in new})
+    assert_close(target.weight, wanted)
 
 
 # In other people's code
@@ -414,6 +545,8 @@ def test_conv_is_a_drop_in(options):
 
 def test_meta_device_and_skip_init():
     layer = oni.ONILinear(6, 4, device="meta")
+    oni.hold(layer)
+    layer(torch.empty(3, 6, device="meta"))
     assert layer(torch.empty(3, 6, device="meta")).shape == (3, 4)
     assert nn.utils.skip_init(oni.ONILinear, 6, 4, T=3).T == 3
     assert nn.utils.skip_init(oni.ONIConv2d, 6, 4, 3, T=3).T == 3
@@ -434,18 +567,46 @@ WRAPPERS = {
     "export": lambda layer, x: torch.export.export(layer, (x,)).module()(x),
     "trace": lambda layer, x: torch.jit.trace(layer, x)(x),
     "vmap": lambda layer, x: torch.vmap(layer)(x),
+    "vjp": lambda layer, x: torch.func.vjp(layer, x)[0],
 }
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_wrappers_keep_output_and_gradient(case, wrapper):
+@pytest.mark.parametrize("held", [False, True])
+def test_wrappers_keep_output_and_gradient(case, wrapper, held):
     layer, x = (item.double() for item in case)
+    if held:
+        oni.hold(layer)
     results = [
         (y, torch.autograd.grad(y.square().sum(), layer.weight))
         for y in (WRAPPERS[wrapper](layer, x), layer(x))
     ]
     assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("how", ["compile", "trace", "export"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_graph_of_a_held_layer_follows_v(case, how, frozen):
+    layer, x = (item.double() for item in case)
+    oni.hold(layer.requires_grad_(not frozen))
+    layer(x)
+    torch.compiler.reset()
+    graph = {
+        "compile": lambda: torch.compile(layer, fullgraph=True, backend="aot_eager"),
+        "trace": lambda: torch.jit.trace(layer, x),
+        "export": lambda: torch.export.export(layer, (x,)).module(),
+    }[how]()
+    for mode in (torch.no_grad, torch.enable_grad, torch.inference_mode, torch.no_grad):
+        with mode():
+            assert_close(graph(x), output_with(layer, svd_oracle(layer.weight, 2), x))
+        layer.weight.data.normal_()
+
+
+def test_a_layer_gives_the_same_output_for_x_plus_a_constant(case):
+    layer, x = (item.double() for item in case)
+    assert_close(layer(x + 7), layer(x))
 
 
 def test_export(case):
@@ -506,7 +667,6 @@ def test_apply_oni_converts_in_place(layers, names):
     assert oni.apply_oni(model, layers, 3) is model
     assert converted(model) == names
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert list(model.state_dict()) == list(plain.state_dict())
     assert torch.equal(torch.get_rng_state(), generator)
     for name in names:
         layer = plain.get_submodule(name)
@@ -529,9 +689,86 @@ def test_apply_oni_refuses_a_missing_position_and_changes_nothing(layers):
         nn.Conv1d(2, 2, 1),
         nn.LazyLinear(2),
         nn.MultiheadAttention(2, 1),  # it reads out_proj.weight, and never calls the layer
-        nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)),
+        parametrizations.spectral_norm(nn.Linear(2, 2)),
+        parametrizations.weight_norm(nn.ConvTranspose1d(2, 2, 1)),
+        parametrizations.weight_norm(nn.Embedding(2, 2)),
+        nn.LazyConv1d(2, 1),
     ],
 )
 def test_apply_oni_refuses_what_it_cannot_convert(layer):
     with pytest.raises(ValueError, match="at -2 is no plain"):
         oni.apply_oni(nn.Sequential(nn.Linear(2, 2), layer, nn.Linear(2, 2)), (-2,), 1)
+
+
+class LowRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(2, 1), nn.Linear(1, 2)
+
+    def forward(self, weight):
+        return weight + self.up(self.down(weight))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.LayerNorm([2, 3, 3]),
+        nn.RMSNorm([2, 3, 3]),
+        nn.GroupNorm(1, 2),
+        nn.LazyBatchNorm2d(),
+        parametrizations.weight_norm(nn.LayerNorm([2, 3, 3])),
+    ],
+)
+@pytest.mark.parametrize(
+    "output",
+    [
+        nn.Linear(2, 2),
+        parametrizations.weight_norm(nn.ConvTranspose1d(2, 2, 1)),
+        nn.utils.parametrize.register_parametrization(nn.Linear(2, 2), "weight", LowRank()),
+    ],
+)
+def test_a_normalization_has_no_position_and_a_parametrized_layer_has_one(norm, output):
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Conv2d(2, 2, 2), norm, output)
+    assert converted(oni.apply_oni(model, (-2,), 1)) == ["1"]
+
+
+# remove_oni
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|quantiz)")
+@pytest.mark.parametrize("T", [0, 2, 7])
+def test_remove_oni_gives_plain_layers_that_other_tools_accept(T):
+    model, x = oni.apply_oni(network(), (-2, -3), T), torch.randn(3, 1, 4, 4)
+    oni.hold(oni.apply_oni(model, (-2,), T))
+    wanted, W = model(x), svd_oracle(model[3][0].weight, T).float()
+    assert oni.remove_oni(model) is model
+    assert repr(model) == repr(network()) and b"oni" not in pickle.dumps(model)
+    assert_close(model[3][0].weight, W)
+
+    plain, file = network(), io.BytesIO()
+    plain.load_state_dict(model.state_dict())
+    torch.jit.save(torch.jit.trace(model, x), file)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    for each in (model, plain, loaded, torch.jit.script(model), torch.fx.symbolic_trace(model)):
+        assert_close(each(x), wanted)
+    prune.l1_unstructured(model[3][0], "weight", 0.5)
+    assert_close(model[3][0].weight, W * (W.abs() > W.abs().median()))
+
+
+def test_remove_oni_leaves_a_tied_weight_and_a_frozen_one_as_they_were():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5)).requires_grad_(False)
+    model[1].weight, x = model[0].weight, torch.arange(5)
+    wanted = oni.apply_oni(model, (-1,), 2)(x)
+    assert_close(oni.remove_oni(model)(x), wanted)
+    assert not model[1].weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    "wrap", [parametrizations.weight_norm, lambda m: prune.identity(m, "weight")]
+)
+def test_remove_oni_refuses_a_wrapped_layer_and_changes_nothing(wrap):
+    model = oni.apply_oni(network(), (-2, -3), 1)
+    wrap(model[3][0])
+    with pytest.raises(ValueError, match=r"3\.0"):
+        oni.remove_oni(model)
+    assert converted(model) == ["1", "3.0"]

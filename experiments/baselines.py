@@ -60,7 +60,7 @@ def make_textbook(agent: Any, args: Any, game: Any) -> None:
     network.hidden = TextbookLinear(
         network.hidden.in_features, args.hidden_dim, args.oni_iterations
     )
-    network.load_state_dict(agent.online.state_dict())
+    network.load_state_dict(dict(agent.online.named_parameters()))
     agent.online = network.to(args.device)
     agent.target = copy.deepcopy(network).requires_grad_(False)
     agent.optimizer = torch.optim.Adam(network.parameters(), args.learning_rate, eps=args.adam_eps)
@@ -76,7 +76,7 @@ class TextbookEncoder(drq.Encoder):
 
 def make_textbook_drq(agent: drq.Agent, args: drq.Args) -> None:
     """The same for DrQ-v2. Its actor loss still sends no gradient to the critics' weights."""
-    online, weights = agent.online, agent.online.state_dict()
+    online, weights = agent.online, dict(agent.online.named_parameters())
     online.encoder = TextbookEncoder(3 * args.history_length)
     for q in (online.critic.q1, online.critic.q2):
         q.hidden = TextbookLinear(args.hidden_dim, args.hidden_dim, args.oni_iterations)

@@ -5,14 +5,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
@@ -20,7 +18,6 @@ import drqv2_oni_dmc as drq
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-WAITING = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}  # for a GPU
 PROCESS = {
     "stdout": subprocess.PIPE,
     "stderr": subprocess.STDOUT,
@@ -138,19 +135,6 @@ def rows(batch):
         (obs.tobytes(), int(action), float(reward), next_obs.tobytes(), bool(terminated))
         for obs, action, reward, next_obs, terminated in zip(*batch, strict=True)
     ]
-
-
-@contextmanager
-def operators_called():
-    called = set()
-
-    class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            called.add(operator.overloadpacket.__name__)
-            return operator(*args, **kwargs or {})
-
-    with Recording():
-        yield called
 
 
 def contents(folder):

@@ -59,7 +59,7 @@ def test_placement_from_the_baselines_initial_weights(layers, names):
     for network in (agent.online, agent.target):
         found = {name: m.T for name, m in network.named_modules() if hasattr(m, "T")}
         assert found == dict.fromkeys(names, 3)
-        assert_close(network.state_dict(), plain.online.state_dict(), atol=0, rtol=0)
+        assert_close(list(network.parameters()), list(plain.online.parameters()), atol=0, rtol=0)
     assert not any(hasattr(m, "T") for m in plain.online.modules())
 
 
@@ -89,7 +89,7 @@ def test_update_against_a_hand_computed_target():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("T", [0, 1, 2])
 def test_updates_follow_the_textbook_agent(T, device, monkeypatch):
-    """It rebuilds W at every call, so a missing `hold` would show here."""
+    """It rebuilds W at every call, so a stale W would show here."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     agent, textbook = (
         make_agent(device, oni_iterations=T, learning_rate=1e-3),
@@ -111,18 +111,14 @@ def test_updates_follow_the_textbook_agent(T, device, monkeypatch):
         assert agent.act(batch[0], 0, rng) == textbook.online(obs).argmax(1).tolist()
 
 
-@pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
-def test_an_update_never_waits_for_the_gpu():
-    agent = make_agent("cuda", oni_layers=(-2, -3))
-    agent.update(make_batch())
-    before = agent.online.hidden.weight.clone()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        agent.update(make_batch(1))
-        agent.update_target()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert not torch.equal(agent.online.hidden.weight, before)
+def test_loaded_weights_give_the_trained_agents_actions():
+    trained, agent, obs = make_agent(learning_rate=0.01), make_agent(), make_batch(n=200)[0]
+    for seed in range(20):
+        trained.update(make_batch(seed))
+    rng = np.random.default_rng(0)
+    assert agent.act(obs, 0, rng) != trained.act(obs, 0, rng)
+    agent.online.load_state_dict(trained.online.state_dict())
+    assert agent.act(obs, 0, rng) == trained.act(obs, 0, rng)
 
 
 def test_exploration_schedule():

@@ -46,7 +46,7 @@ def test_what_a_run_leaves(reference):
     for name in ("checkpoint.pt", "model.pt"):
         content = torch.load(reference / name, weights_only=True)
         assert (
-            content["format_version"] == 1
+            content["format_version"] == 2
             and json.loads(json.dumps(content["args"])) == stored["args"]
         )
 

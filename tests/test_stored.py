@@ -20,7 +20,6 @@ def outputs(script, args, weights):
     state = script.State(args)
     networks, shape = state.agent.online, (1, args.history_length, *state.game.frame_shape)
     networks.load_state_dict(weights)
-    script.oni.release(networks)
     obs = torch.from_numpy(np.resize(np.arange(251, dtype=np.uint8), shape))
     if script is atari:
         return networks(obs)[0].tolist()
@@ -44,6 +43,8 @@ def test_an_atari_or_dmc_run_of_format_1_opens_whole_and_extends(name, script, m
     assert again["step"] == saved["step"] > 0 and again["rng"] == saved["rng"]
     assert_close(again["replay"], saved["replay"], atol=0, rtol=0)
     for part in again, saved:
+        for name in ("online", "target"):
+            part["agent"][name] = {k: x for k, x in part["agent"][name].items() if "oni_T" not in k}
         part["agent"]["adam"] = part["agent"]["adam"]["state"]
     assert_close(again["agent"], saved["agent"], atol=0, rtol=0)
 
@@ -66,6 +67,8 @@ def test_a_minatar_run_of_format_1_opens_and_extends():
     Path("run/model.pt").unlink()
     stored = json.loads(Path("run/args.json").read_text())["args"]
     dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True}))
-    assert_close(weights(folder), model["weights"], atol=1e-4, rtol=0)
+    assert_close(
+        {n: weights(folder)[n] for n in model["weights"]}, model["weights"], atol=1e-4, rtol=0
+    )
     dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
     assert dqn.read(Path("run/checkpoint.pt"))["step"] > model["step"]
