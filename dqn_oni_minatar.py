@@ -17,58 +17,20 @@ default from the code of its reference 32 (Gogianu et al. 2021), and "ours" a ch
 """
 
 import copy
-import glob
-import json
-import math
 import os
-import re
-import sys
-import threading
-import time
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from datetime import datetime
-from fractions import Fraction
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, ClassVar, cast
+from typing import Any, ClassVar, cast
 
-import filelock
+import gymnasium as gym
 import minatar.gym
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
-import tyro
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 import oni
-
-
-def parse_count(words: list[str]) -> int:
-    """1000000, 1_000_000, 1,000,000, 1e6 and 1M are the same number."""
-    text = re.sub(r"[,_ ](\d{3})(?!\d)", r"\1", words[0].strip().lower())
-    text = text.replace("k", "e3").replace("m", "e6")
-    if not re.fullmatch(r"-?\d+(\.0|(\.\d+)?e\+?\d\d?)?", text) or Fraction(text) % 1:
-        raise ValueError(f"{words[0]} is no whole number such as 250000, 250k or 2.5e5")
-    return int(Fraction(text))
-
-
-def parse_positions(words: list[str]) -> tuple[int, ...]:
-    """-2 -3, -2,-3 and the paper's [−2&−3] are the same layers."""
-    return tuple(map(int, re.findall(r"[^\s,&()\[\]]+", " ".join(words).replace("−", "-"))))
-
-
-Spec = tyro.constructors.PrimitiveConstructorSpec
-Count = Annotated[int, Spec(1, "INT", parse_count, np.isscalar, lambda n: [str(n)])]
-Positions = Annotated[
-    tuple[int, ...], Spec("*", "INT ...", parse_positions, np.iterable, lambda x: list(map(str, x)))
-]
 
 
 @dataclass
@@ -84,19 +46,23 @@ class Args:
     """a label to put before the name of the run's folder"""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
-    total_timesteps: Count = 5_000_000
+    threads: int = int(os.getenv("OMP_NUM_THREADS", "").split(",")[0] or 1)
+    """CPU threads, by default OMP_NUM_THREADS or 1; another count rounds differently"""
+    track: bool = False
+    """also log to Weights & Biases, in the project that WANDB_PROJECT names"""
+    total_timesteps: int = 5_000_000
     """length of the run (snrl)"""
     run_dir: str | None = None
     """where the run is stored; by default a new folder under runs/"""
     resume: bool = False
     """continue this command's run from its last checkpoint"""
-    checkpoint_frequency: Count = 100_000
+    checkpoint_frequency: int = 100_000
     """steps between checkpoints, each taken when the game in progress ends; 0 for none (ours)"""
 
     # ONI
     oni: bool = True
     """--no-oni is plain DQN, from the same initial weights"""
-    oni_layers: Positions = (-2,)
+    oni_layers: tuple[int, ...] = (-2,)
     """positions from the output: -2 is the hidden layer, -3 the last convolution (Section 3.5)"""
     oni_iterations: int = 1
     """Newton steps T (Section 4.2); 0 only centres and scales"""
@@ -112,21 +78,21 @@ class Args:
     # DQN
     gamma: float = 0.99
     """discount factor (Table 1)"""
-    train_frequency: Count = 4
+    train_frequency: int = 4
     """steps between updates (Table 1)"""
-    target_network_frequency: Count = 8_000
+    target_network_frequency: int = 8_000
     """steps between copies to the target network (Table 1)"""
     start_e: float = 1.0
     """exploration rate through the warm-up (Table 1)"""
     end_e: float = 0.01
     """final exploration rate (Table 1)"""
-    exploration_steps: Count = 250_000
+    exploration_steps: int = 250_000
     """the step, counting the warm-up, by which the rate has decayed linearly (Table 1)"""
-    learning_starts: Count = 20_000
+    learning_starts: int = 20_000
     """warm-up steps before the first update (Table 1)"""
-    buffer_size: Count = 1_000_000
+    buffer_size: int = 1_000_000
     """frames in the replay, one from each step and one from each reset (Table 1)"""
-    batch_size: Count = 32
+    batch_size: int = 32
     """transitions per update (Table 1)"""
     history_length: int = 4
     """frames in an observation, one from each of the last steps (Table 1)"""
@@ -137,13 +103,13 @@ class Args:
     action_repeat: ClassVar[int] = 1  # frames in a step; not a flag
 
     # Evaluation
-    eval_frequency: Count = 125_000
+    eval_frequency: int = 125_000
     """steps between evaluations (snrl), with one more at the last step; 0 for none"""
-    eval_steps: Count = 125_000
+    eval_steps: int = 125_000
     """steps of an evaluation (Table 1), after which games in progress are played to their end"""
     eval_epsilon: float = 0.001
     """exploration rate in evaluation (Table 1)"""
-    max_episode_steps: Count = 27_000
+    max_episode_steps: int = 27_000
     """time limit of a game, in training and in evaluation (ours)"""
     capture_video: bool = False
     """save a GIF of one game at each evaluation"""
@@ -190,9 +156,10 @@ Batch = tuple[np.ndarray, ...]  # obs, action, reward, next_obs, terminated
 
 class Agent:
     def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
-        self.gamma, self.num_actions, self.device = args.gamma, num_actions, args.device
+        self.args, self.num_actions = args, num_actions
         self.online = QNetwork(args, frame_shape, num_actions)
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.online.eval()  # but in `update`: it matters once an edit adds dropout or the like
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = torch.optim.Adam(
             self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=True
@@ -201,7 +168,7 @@ class Agent:
         oni.hold(self.target)
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return torch.from_numpy(array).to(self.args.device, non_blocking=True)
 
     @torch.inference_mode()
     def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
@@ -219,15 +186,17 @@ class Agent:
         obs, action, reward, next_obs, terminated = map(self.tensor, batch)
         with torch.no_grad():
             next_value = self.target(next_obs).amax(dim=1)
-            td_target = reward + self.gamma * next_value * ~terminated
+            td_target = reward + self.args.gamma * next_value * ~terminated
         q = self.online(obs).gather(1, action[:, None])[:, 0]
         return F.mse_loss(q, td_target), q
 
     def update(self, batch: Batch) -> None:
+        self.online.train()
         loss, _ = self.loss(batch)
         self.optimizer.zero_grad()
         loss.backward()  # reaches V through Algorithm 2
         self.optimizer.step()
+        self.online.eval()
 
     def update_target(self) -> None:
         self.target.load_state_dict(self.online.state_dict())  # copies V, not W
@@ -251,19 +220,6 @@ class Agent:
             "diagnostics/stable_rank": (singular / singular[0]).square().sum().item(),
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "online": self.online.state_dict(),
-            "target": self.target.state_dict(),
-            "adam": self.optimizer.state_dict(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.target.load_state_dict(state["target"])
-        adam = copy.deepcopy(state["adam"])  # or Adam would keep the checkpoint's file mapped
-        self.optimizer.load_state_dict(adam)
-
 
 # Replay
 
@@ -272,13 +228,17 @@ class Replay:
     """A ring that stores each frame once, with the action and reward that led to it."""
 
     def __init__(self, size: int, frame_shape: tuple[int, ...], history_length: int) -> None:
-        self.size, self.history_length = size, history_length
+        self.history_length = history_length
         self.count = 0  # frames ever added; frame i is in slot i % size
         self.frame = np.zeros((size, *frame_shape), np.uint8)
         self.age = np.zeros(size, np.int64)  # steps from the start of the game to this frame
         self.action = np.zeros(size, np.int64)
         self.reward = np.zeros(size, np.float32)
         self.terminated = np.zeros(size, bool)
+
+    @property
+    def size(self) -> int:
+        return len(self.frame)
 
     def add_first(self, frame: np.ndarray) -> None:
         i = self.count % self.size
@@ -303,17 +263,10 @@ class Replay:
         frames = self.frame[i[:, None] - back]
         return frames[:, :-1], self.action[i], self.reward[i], frames[:, 1:], self.terminated[i]
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
-    def state_dict(self) -> dict[str, Any]:
-        views = {name: torch.from_numpy(x[: self.count]) for name, x in self.arrays().items()}
-        return {"count": self.count, **views}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.count = state["count"]
-        for name, x in self.arrays().items():
-            x[: self.count] = state[name].numpy()
+def capacity(args: Args) -> int:
+    """The replay's size, but no more than the run can fill: a step adds two frames at most."""
+    return min(args.buffer_size, 2 * args.total_timesteps)
 
 
 # Environment and score
@@ -338,43 +291,32 @@ def normalized_score(env_id: str, score: float) -> float:
     return 100 * (score - random) / (best - random)
 
 
-def resolve_env_id(typed: str) -> str:
-    """The Gymnasium id of a game, in whatever case and punctuation it was typed."""
-    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("minatar")
-    letters = re.sub("^invaders", "spaceinvaders", letters)  # the paper's name
-    for game in GAMES:
-        if match := re.fullmatch(f"{game.lower()}(v[01])?", letters):
-            return f"MinAtar/{game}-{match[1] or 'v0'}"
-    sys.exit(f"--env-id {typed!r} is no MinAtar game; choose from {', '.join(GAMES.values())}")
-
-
 class Game:
     """A MinAtar environment with a time limit. `obs` is its last frames: history x C x 10 x 10."""
 
     def __init__(self, args: Args, seed: int) -> None:
         game, revision = args.env_id.removeprefix("MinAtar/").split("-")
-        self.env = minatar.gym.BaseEnv(
-            GAMES[game], "rgb_array", use_minimal_action_set=revision == "v1"
-        )
-        self.env.seed(seed)
+        env = minatar.gym.BaseEnv(GAMES[game], "rgb_array", use_minimal_action_set=revision == "v1")
+        env.seed(seed)
+        [env.np_random] = np.random.default_rng(seed).spawn(1)  # a wrapper may draw from it
+        self.env = cast(Any, gym.wrappers.TimeLimit(env, args.max_episode_steps))
         height, width, channels = self.env.observation_space.shape
         self.frame_shape, self.num_actions = (channels, height, width), int(self.env.action_space.n)
-        self.history_length, self.max_episode_steps = args.history_length, args.max_episode_steps
-        self.over = True
+        self.history_length, self.over = args.history_length, True
 
     def reset(self) -> None:
         frame, _ = self.env.reset()
         self.obs = np.empty((self.history_length, *self.frame_shape), np.uint8)
-        self.obs[:] = frame.transpose(2, 0, 1)  # the first frame fills the history
+        np.copyto(self.obs, frame.transpose(2, 0, 1))  # fills the history, and refuses floats
         self.score, self.length, self.over = 0.0, 0, False
 
     def step(self, action: int) -> tuple[float, bool]:
         """The reward, and whether the game terminated. `obs` changes in place: copy to keep it."""
-        frame, reward, terminated, _, _ = self.env.step(action)
+        frame, reward, terminated, truncated, _ = self.env.step(action)
         self.obs[:-1], self.obs[-1] = self.obs[1:], frame.transpose(2, 0, 1)
         self.score += float(reward)
         self.length += 1
-        self.over = terminated or self.length >= self.max_episode_steps
+        self.over = terminated or truncated
         return reward, terminated
 
     def render(self) -> Image.Image:
@@ -382,21 +324,21 @@ class Game:
         return image.resize((240, 240), Image.Resampling.NEAREST)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that outlives a game: the generator, and the action that may stick in the next."""
-        _, key, position, *_ = self.env.game.random.get_state()
-        return {"key": key.tolist(), "position": position, "last_action": self.env.game.last_action}
+        """All that outlives a game: the generators, and the action that may stick in the next."""
+        game, rng = self.env.unwrapped.game, self.env.np_random.bit_generator.state
+        _, key, at, *_ = game.random.get_state()
+        return {"key": key.tolist(), "position": at, "last_action": game.last_action, "rng": rng}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.env.game.random.set_state(("MT19937", state["key"], state["position"]))
-        self.env.game.last_action = state["last_action"]
+        game, generator = self.env.unwrapped.game, self.env.np_random.bit_generator
+        game.random.set_state(("MT19937", state["key"], state["position"]))
+        game.last_action, generator.state = state["last_action"], state.get("rng", generator.state)
 
 
 # Evaluation
 
 EVAL_GAMES = 32  # played side by side, so that one call of the network serves them all
 VIDEO_FRAMES = 2_000  # at most, one from each step
-LOG_FREQUENCY = 1_000  # steps
-STATISTICS_BATCH = 256  # transitions
 
 
 def evaluate(
@@ -425,165 +367,243 @@ def evaluate(
     return scores
 
 
-def log_evaluation(writer: SummaryWriter, agent: Agent, args: Args, step: int) -> None:
-    film: list[Image.Image] = []
-    rng = np.random.default_rng([args.seed, step, 1])  # its own, so that training is left as it is
-    scores = evaluate(agent, args, rng, film if args.capture_video else None)
-    score = float(np.mean(scores))
-    log(writer, args, step, {"eval/episodic_return": score})
-    if args.env_id in REFERENCE_SCORES:
-        percent = normalized_score(args.env_id, score)
-        log(writer, args, step, {"eval/normalized_score": percent})
-    if film:
-        with replacing(Path(writer.log_dir, f"eval-{step:09}.gif")) as file:
-            film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
-    say(f"Step {step:,}: evaluation return {score:.2f} over {len(scores):,} games")
+# Training
+
+LOG_FREQUENCY = 1_000  # steps
+STATISTICS_BATCH = 256  # transitions
 
 
-def log_statistics(
-    writer: SummaryWriter, agent: Agent, replay: Replay, args: Args, step: int
-) -> None:
-    rng = np.random.default_rng([args.seed, step, 2])
-    statistics = agent.statistics(replay.sample(STATISTICS_BATCH, rng))
-    if not math.isfinite(loss := statistics["losses/td_loss"]):
-        sys.exit(f"The loss is {loss} at step {step:,}: training has diverged")
-    log(writer, args, step, statistics)
+def epsilon_at(step: int, args: Args) -> float:
+    """start_e through the warm-up; then linear, to end_e at step exploration_steps or at once."""
+    progress = (step - args.learning_starts) / max(args.exploration_steps - args.learning_starts, 1)
+    return args.start_e + (args.end_e - args.start_e) * min(max(progress, 0), 1)
 
 
-def log(writer: SummaryWriter, args: Args, step: int, values: dict[str, float]) -> None:
-    for tag, value in values.items():
-        writer.add_scalar(tag, value, step * args.action_repeat)  # the paper's x-axis is frames
+def train(args: Args) -> Path:
+    """Run, resume or extend the run that `args` describes, and return its folder."""
+    args = resolve(args)
+    game = Game(args, args.seed)
+    args = prepare(args, game)
+    torch.manual_seed(args.seed)  # the initial weights
+    rng = np.random.default_rng(args.seed)  # exploration and sampling
+    agent = Agent(args, game.frame_shape, game.num_actions)
+    replay = Replay(capacity(args), game.frame_shape, args.history_length)
+
+    with Run(args, rng, game, agent, replay).open() as run:  # it saves and restores these four
+        for step in run.steps():
+            if game.over:
+                game.reset()
+                replay.add_first(game.obs[-1])
+            epsilon = epsilon_at(step, args)
+            [action] = agent.act(game.obs[None], epsilon, rng)
+            reward, terminated = game.step(action)
+            replay.add(action, reward, game.obs[-1], terminated)
+
+            learning = step > args.learning_starts
+            if learning and step % args.train_frequency == 0:
+                agent.update(replay.sample(args.batch_size, rng))
+            if learning and step % args.target_network_frequency == 0:
+                agent.update_target()
+
+            # The rest only watches, with a copy of the agent and generators of its own.
+            if game.over:
+                run.log({"charts/episodic_return": game.score})
+                run.log({"charts/episodic_length": game.length})
+            if run.every(LOG_FREQUENCY) or run.every(args.eval_frequency):
+                run.log({"charts/SPS": run.speed(), "charts/epsilon": epsilon})
+                if learning:
+                    with run.aside(stream=2) as (twin, own_rng):
+                        run.log(twin.statistics(replay.sample(STATISTICS_BATCH, own_rng)))
+            if run.every(args.eval_frequency):
+                film: list[Image.Image] | None = [] if args.capture_video else None
+                with run.aside(stream=1) as (twin, own_rng):
+                    scores = evaluate(twin, args, own_rng, film)
+                run.log({"eval/episodic_return": (score := float(np.mean(scores)))})
+                if args.env_id in REFERENCE_SCORES:
+                    run.log({"eval/normalized_score": normalized_score(args.env_id, score)})
+                run.show(scores, film)
+    return run.folder
 
 
-def say(line: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # it may lack a letter of the run's name
-    with tqdm.external_write_mode():
-        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+# The method ends here. What follows checks the settings and keeps the run's folder.
+# ruff: noqa: E402
+
+import glob
+import hashlib
+import json
+import math
+import re
+import sys
+import textwrap
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from datetime import datetime
+from fractions import Fraction
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import get_type_hints
+
+import filelock
+import psutil
+import tyro
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
+VIDEO_MS = 60  # for each image of a GIF
 
 
-# State
+def resolve_env_id(typed: str) -> str:
+    """The Gymnasium id of a game, in whatever case and punctuation it was typed."""
+    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("minatar")
+    letters = re.sub("^invaders", "spaceinvaders", letters)  # the paper's name
+    for game in GAMES:
+        if match := re.fullmatch(f"{game.lower()}(v[01])?", letters):
+            return f"MinAtar/{game}-{match[1] or 'v0'}"
+    sys.exit(f"--env-id {typed!r} is no MinAtar game; choose from {', '.join(GAMES.values())}")
 
 
-class State:
-    """Everything on which the rest of a run depends. It starts from the seed alone."""
-
-    def __init__(self, args: Args) -> None:
-        torch.manual_seed(args.seed)  # used for the initial weights only
-        torch.backends.cudnn.deterministic = True
-        self.rng = np.random.default_rng(args.seed)  # exploration and sampling
-        self.game = Game(args, args.seed)
-        self.agent = Agent(args, self.game.frame_shape, self.game.num_actions)
-        self.replay = Replay(args.buffer_size, self.game.frame_shape, args.history_length)
-        self.step = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "rng": self.rng.bit_generator.state,
-            "game": self.game.state_dict(),
-            "agent": self.agent.state_dict(),
-            "replay": self.replay.state_dict(),
-            "step": self.step,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rng.bit_generator.state = state["rng"]
-        self.game.load_state_dict(state["game"])
-        self.agent.load_state_dict(state["agent"])
-        self.replay.load_state_dict(state["replay"])
-        self.step = state["step"]
+def resolve(args: Args) -> Args:
+    """The settings in their one clean form, on any machine. A bad one ends the program."""
+    args = replace(args, env_id=resolve_env_id(args.env_id))
+    require(args, "conv_layers", 1, 4)
+    require(args, "conv_channels", 1, 256)
+    require_common(args, depth=args.conv_layers + 2)
+    require(args, "buffer_size", args.batch_size + args.history_length + 1)
+    require(args, "start_e end_e eval_epsilon", 0, 1)
+    require(args, "adam_eps", 1e-30, 1e30)
+    require(args, "target_network_frequency eval_steps", 1)
+    require(args, "learning_starts", 0)
+    return args
 
 
-# Settings and files. This is bookkeeping: the method goes on at Training, below.
+def remarks(args: Args) -> list[str]:
+    known = args.env_id in REFERENCE_SCORES
+    return [] if known else ["This game has no reference scores, and so no normalized score"]
+
+
+# Flags, folder and checkpoint. From here on, the three scripts are the same to the letter.
 
 FORMAT_VERSION = 2  # of args.json, checkpoint.pt and model.pt
-EVENTS = "events.out.tfevents.*"
-LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
-MAY_CHANGE = {  # when a run resumes; total_timesteps may also grow
-    *("run_dir", "resume", "device", "checkpoint_frequency"),
-    *("eval_frequency", "eval_steps", "eval_epsilon", "capture_video"),
-}
+MAY_CHANGE = "run_dir|resume|device|threads|track|total_timesteps|(checkpoint|capture|eval)_.*"
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def resolve(args: Args) -> Args:
-    """The settings in their one clean form. A bad one ends the program before it writes a file."""
-    ranges = {
-        ("seed",): (0, 2**32 - 1),
-        ("gamma", "start_e", "end_e", "eval_epsilon"): (0, 1),
-        ("learning_rate", "adam_eps"): (1e-30, 1e30),
-        ("total_timesteps", "train_frequency", "target_network_frequency"): (1, 1e15),
-        ("buffer_size", "eval_steps", "max_episode_steps"): (1, 1e15),
-        ("learning_starts", "exploration_steps"): (0, 1e15),
-        ("eval_frequency", "checkpoint_frequency"): (0, 1e15),
-        ("oni_iterations",): (0, 100),
-        ("conv_layers",): (1, 4),
-        ("conv_channels", "history_length"): (1, 256),
-        ("hidden_dim", "batch_size"): (1, 8192),
+def parse_flags(words: list[str] | None = None) -> Args:
+    """tyro's flags. 1000000 may also be 1,000,000, 1e6 or 1M, and -2 -3 may be -2,-3 or [−2&−3]."""
+
+    def count(words: list[str]) -> int:
+        text = re.sub(r"[,_ ](\d{3})(?!\d)", r"\1", words[0].strip().lower())
+        text = text.replace("k", "e3").replace("m", "e6")
+        if not re.fullmatch(r"[+-]?\d+(\.0|(\.\d+)?e\+?\d\d?)?", text) or Fraction(text) % 1:
+            raise ValueError(f"{words[0]} is no whole number such as 250000, 250k or 2.5e5")
+        return int(Fraction(text))
+
+    def several(words: list[str]) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"[^\s,&()\[\]]+", " ".join(words).replace("−", "-"))))
+
+    Spec = tyro.constructors.PrimitiveConstructorSpec
+    specs: dict[Any, Any] = {
+        int: Spec(1, "INT", count, np.isscalar, lambda x: [str(x)]),
+        tuple[int, ...]: Spec("*", "INT ...", several, np.iterable, lambda x: list(map(str, x))),
     }
-    for names, (low, high) in ranges.items():
-        for name in names:
-            value, kind = getattr(args, name), type(getattr(Args, name))
-            if not low <= value <= high or kind(value) != value:
-                accepts = f"{kind.__name__}s from {low} to {high:.10g}"
-                sys.exit(f"{flag(name)} takes {accepts}, not {value}")
-            args = replace(args, **{name: kind(value)})  # from Python, 1e6 or a NumPy number
-    if args.capture_video and not args.eval_frequency:
-        sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
-    layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
-    depth = args.conv_layers + 2  # learnable layers
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    return tyro.cli(Args, args=words, registry=registry)
+
+
+def require(args: Args, names: str, low: float, high: float = 1e15) -> None:
+    """Keep these settings in range, and give them their type: from Python, 1e6 is a float."""
+    for name in names.split():
+        value, kind = getattr(args, name), get_type_hints(Args)[name]
+        if not low <= value <= high or kind(value) != value:
+            sys.exit(f"{flag(name)} takes {kind.__name__}s from {low} to {high:.10g}, not {value}")
+        setattr(args, name, kind(value))
+
+
+def require_common(args: Args, depth: int) -> None:
+    """The checks that do not depend on the agent, but for how many layers ONI can reach."""
+    require(args, "seed", 0, 2**32 - 1)
+    require(args, "total_timesteps train_frequency max_episode_steps", 1)
+    require(args, "exploration_steps eval_frequency checkpoint_frequency", 0)
+    require(args, "threads history_length batch_size hidden_dim", 1, 8192)
+    require(args, "learning_rate", 1e-30, 1e30)
+    require(args, "gamma", 0, 1)
+    require(args, "oni_iterations", 0, 20)
+    args.oni_layers = layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
         sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
+    if args.capture_video and not args.eval_frequency:
+        sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
     if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
         sys.exit('--exp-name names a folder: at most 40 characters, and none of / \\ : * ? " < > |')
 
-    device = args.device.strip().lower().replace("gpu", "cuda")
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    devices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
+
+def prepare(args: Args, game: Game) -> Args:
+    """Set this machine up for the run, or refuse it; and choose the device and the folder."""
+    memory, frame = psutil.virtual_memory().total, math.prod(game.frame_shape)
+    if capacity(args) * frame > memory:
+        fits = f"{memory / 1e9:,.1f} GB, or room for under {memory // frame:,}"
+        sys.exit(f"--buffer-size needs {capacity(args) * frame / 1e9:,.1f} GB, and there is {fits}")
+    if args.track and not find_spec("wandb"):
+        sys.exit("--track needs Weights & Biases: pip install wandb")
+
+    device, gpus = args.device.strip().lower().replace("gpu", "cuda"), torch.cuda.device_count()
+    usable = torch.cuda.is_available()
+    devices = ["cuda", *(f"cuda:{i}" for i in range(gpus)), "cpu"] if usable else ["cpu"]
+    if gpus and not usable and device != "cpu":
+        print(f"The GPU cannot be used: its driver may be too old for CUDA {torch.version.cuda}")
     if device not in ("auto", *devices):
         sys.exit(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = True
     device = devices[0] if device == "auto" else device
-
-    args = replace(args, env_id=resolve_env_id(args.env_id), oni_layers=layers, device=device)
-    if args.buffer_size < (least := args.batch_size + args.history_length + 1):
-        sys.exit(f"--buffer-size must be at least {least}, for a batch and its history")
-    needed, memory = replay_bytes(args) / 1e9, psutil.virtual_memory().total / 1e9
-    if needed > memory:
-        fits = f"{memory:,.1f} GB, or room for under {args.buffer_size * memory / needed:,.0f}"
-        sys.exit(f"--buffer-size needs {needed:,.1f} GB, and this machine has {fits}")
-    return replace(args, run_dir=str(choose_folder(args)))
+    return replace(args, device=device, run_dir=str(choose_folder(args)))
 
 
-def replay_bytes(args: Args) -> int:
-    slot = Replay(1, Game(args, 0).frame_shape, args.history_length)
-    return args.buffer_size * sum(x.nbytes for x in slot.arrays().values())
+def variant(args: Args) -> str:
+    positions = "".join(map(str, args.oni_layers))
+    return f"oni{positions}_T{args.oni_iterations}" if args.oni else "plain"
 
 
 def choose_folder(args: Args) -> Path:
-    """--run-dir; else, to resume, the newest run that is most like this one; else a new folder."""
+    """--run-dir; else, to resume, the furthest run with these settings; else a new folder."""
     if args.run_dir:
         return Path(args.run_dir).expanduser()
-    positions = "".join(map(str, args.oni_layers))
-    variant = f"oni{positions}_T{args.oni_iterations}" if args.oni else "plain"
-    parts = [args.exp_name, args.env_id.removeprefix("MinAtar/"), variant, f"seed{args.seed}"]
+    renamed = re.sub("^(dqn_oni_minatar|dqn_oni_atari|drqv2_oni_dmc)$", "", Path(__file__).stem)
+    parts = [args.exp_name, renamed, args.env_id.split("/")[-1], variant(args), f"seed{args.seed}"]
     name = "__".join(filter(None, parts))
-    earlier = sorted(Path("runs").glob(f"{glob.escape(name)}__*/args.json"), reverse=True)
-    if args.resume and earlier:
-        return min(earlier, key=lambda path: len(conflicts(args, read(path)))).parent
+    earlier = sorted(Path("runs").glob(f"{glob.escape(name)}__*/args.json")) if args.resume else []
+    if same := [path.parent for path in earlier if not conflicts(args, read(path))]:
+        return max(same, key=lambda folder: max(last_frames(folder).values(), default=0))
     return Path("runs", f"{name}__{datetime.now():%Y%m%d-%H%M%S-%f}")
 
 
+def settings(args: Args) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(args), default=str))
+
+
 def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
-    """The flags that keep `args` from continuing a stored run."""
-    return [
-        f"{flag(name)} was {old}, not {new}"
-        for name, new in asdict(args).items()
-        if not np.array_equal(old := stored["args"].get(name), new)  # JSON made lists of tuples
-        and name not in MAY_CHANGE
-        and not (name == "total_timesteps" and new > old)
-    ]
+    """The flags that keep `args` from continuing a stored run. One added since had its default."""
+    old, new = settings(Args()) | json.loads(json.dumps(stored["args"])), settings(args)
+    changed = [x for x in old if not re.fullmatch(MAY_CHANGE, x) and old[x] != new.get(x, ...)]
+    return [f"{flag(x)} was {old[x]}, not {new.get(x, 'a flag of this script')}" for x in changed]
+
+
+def last_frames(folder: Path) -> dict[str, int]:
+    """Where each curve ends."""
+    events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
+    return {tag: max(x.step for x in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -591,34 +611,29 @@ def read(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
+        elif zipfile.ZipFile(path).testzip():  # torch.load does not look at the checksums
+            raise ValueError("a checksum is wrong")
         else:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not look at the checksums
-                    raise ValueError("a checksum is wrong")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError("a newer release wrote it")
     except Exception as error:
         sys.exit(f"Cannot read {path} ({error}); nothing was changed")
+    if content["format_version"] == 1 and "agent" in content:
+        content["agent"]["optimizer"] = content["agent"].pop("adam")
     return content
 
 
 def write(path: Path, args: Args, **content: Any) -> None:
-    content = {"format_version": FORMAT_VERSION, "args": asdict(args), **content}
-    with replacing(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=2).encode())
-        else:
-            torch.save(content, file)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """The file takes the place of `path` only once it is whole and on the disk."""
+    content = {"format_version": FORMAT_VERSION, "args": settings(args), **content}
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            yield file
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=2).encode())
+            else:
+                torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -628,133 +643,165 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def claim(folder: Path, args: Args) -> Iterator[None]:
-    """Hold the folder against other processes, if it is free or holds the run to resume."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".lock", timeout=0):
-            if any(any(folder.glob(f)) for f in ("args.json", "checkpoint.pt", "model.pt", EVENTS)):
-                if not args.resume:
-                    sys.exit(f"{folder} holds a run: add --resume, or choose another --run-dir")
-                if changed := conflicts(args, read(folder / "args.json")):
-                    sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
-            yield
-    except filelock.Timeout:
-        sys.exit(f"{folder} is in use by a live run: stop it, or choose another --run-dir")
-    except OSError as error:
-        sys.exit(f"Cannot go on in --run-dir {folder}: {error}")
-    except KeyboardInterrupt:
-        say(f"Interrupted. To continue {folder}, run the same command with --resume")
-        sys.exit(130)
+class Run:
+    """A run's folder: its settings, its curves, and checkpoints of all that the rest depends on."""
+
+    def __init__(
+        self, args: Args, rng: np.random.Generator, game: Game, agent: Agent, replay: Replay
+    ) -> None:
+        self.args, self.rng, self.game, self.agent, self.replay = args, rng, game, agent, replay
+        self.folder, self.step = Path(str(args.run_dir)), 0
+
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        """Hold the folder against other processes, and go to where its run has got."""
+        folder, lock = self.folder, self.folder / ".lock"
+        try:
+            with filelock.FileLock(lock, timeout=0), ExitStack() as self.closing:
+                if finished := self.is_finished():
+                    self.step = self.args.total_timesteps
+                    print(f"{folder} is finished; a larger --total-timesteps extends it")
+                else:
+                    self.start()
+                yield self
+                if not finished:
+                    self.save("model.pt", weights=self.agent.online.cpu().state_dict())
+        except filelock.Timeout:
+            sys.exit(f"{folder} is in use by a live run. If you are sure of none, remove {lock}")
+        except OSError as error:
+            sys.exit(f"Cannot go on in --run-dir {folder}: {error}")
+        except KeyboardInterrupt:
+            print(f"Interrupted. To continue {folder}, run the same command with --resume")
+            sys.exit(130)
+
+    def is_finished(self) -> bool:
+        """Also refuses a folder that holds any run but the one to resume."""
+        folder, model = self.folder, self.folder / "model.pt"
+        if any(any(folder.glob(x)) for x in ("args.json", "checkpoint.pt", "model.pt", "events.*")):
+            if not self.args.resume:
+                sys.exit(f"{folder} holds a run: add --resume, or choose another --run-dir")
+            if changed := conflicts(self.args, read(folder / "args.json")):
+                sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
+        return model.exists() and read(model)["step"] >= self.args.total_timesteps
+
+    def start(self) -> None:
+        args, folder = self.args, self.folder
+        if (folder / "checkpoint.pt").exists():
+            self.load(read(folder / "checkpoint.pt"))
+        elif args.resume:
+            print("No checkpoint has these settings, so the run starts from the beginning")
+        script, versions = Path(__file__), {name: version(name) for name in LIBRARIES}
+        digest = hashlib.sha256(script.read_text("utf-8").encode()).hexdigest()[:12]
+        write(folder / "args.json", args, versions=versions, script=script.name, digest=digest)
+
+        size = tqdm.format_sizeof(capacity(args) * math.prod(self.game.frame_shape), "B")
+        print(f"{variant(args)} on {args.env_id}, seed {args.seed}", *remarks(args), sep="\n")
+        print(f"Device {args.device}, threads {args.threads}", end=". ")
+        print(f"The replay needs up to {size} of memory, and a checkpoint twice that of disk")
+        print(f"Steps {self.step:,} to {args.total_timesteps:,}, logged in {folder}")
+        if args.track:
+            import wandb
+
+            self.closing.enter_context(
+                wandb.init(
+                    name=folder.name, config=settings(args), dir=folder, sync_tensorboard=True
+                )
+            )
+        self.logged = last_frames(folder)
+        self.writer = self.closing.enter_context(SummaryWriter(folder, flush_secs=10))
+        text = textwrap.indent(json.dumps(settings(args), indent=0), "    ")  # a code block
+        self.writer.add_text("hyperparameters", text, self.step * args.action_repeat)
+
+    def steps(self) -> Iterator[int]:
+        """The steps that are left. After the first game to end in each period, a checkpoint."""
+        first, total, period = self.step, self.args.total_timesteps, self.args.checkpoint_frequency
+        self.began = first, time.perf_counter()
+        left = range(first + 1, total + 1)
+        for step in tqdm(left, initial=first, total=total, disable=None, smoothing=0):
+            if self.game.over:  # for dropout and the like; so a checkpoint needs no torch generator
+                torch.manual_seed(hash((self.args.seed, step)))
+            self.step = step
+            yield step
+            if self.game.over and period and step % period < self.game.length:
+                self.writer.flush()
+                state = {"agent": self.state_of(self.agent), "replay": self.state_of(self.replay)}
+                state |= {"game": self.game.state_dict(), "rng": dict(self.rng.bit_generator.state)}
+                self.save("checkpoint.pt", **state)
+
+    def every(self, period: int) -> bool:
+        """Whether this step is a multiple of `period`, or the last. A period of 0 is never."""
+        return period > 0 and (self.step % period == 0 or self.step == self.args.total_timesteps)
+
+    def speed(self) -> float:
+        return (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
+
+    @contextmanager
+    def aside(self, stream: int) -> Iterator[tuple[Agent, np.random.Generator]]:
+        """A copy of the agent, and a generator. Nothing done with them changes training."""
+        layers = [*self.agent.online.modules(), *self.agent.target.modules()]
+        kept = [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
+        memo = {id(x): x.detach() for x in kept}  # nn.utils.spectral_norm keeps one with a graph
+        with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
+            rng = np.random.default_rng([self.args.seed, self.step, stream])
+            yield copy.deepcopy(self.agent, memo), rng
+
+    def log(self, values: dict[str, float]) -> None:
+        """Curves only grow: steps that are run again after a resume are not logged again."""
+        frame = self.step * self.args.action_repeat  # the paper's x-axis
+        for tag, value in values.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                sys.exit(f"The loss is {value} at step {self.step:,}: training has diverged")
+            if frame > self.logged.get(tag, -1):
+                self.writer.add_scalar(tag, value, frame)
+
+    def show(self, scores: list[float], film: list[Image.Image] | None) -> None:
+        mean = f"evaluation return {np.mean(scores):.2f} over {len(scores):,} games"
+        tqdm.write(f"Step {self.step:,}: {mean}")
+        if film:
+            path = self.folder / f"eval-{self.step:09}.gif"
+            film[0].save(path, save_all=True, append_images=film[1:], duration=VIDEO_MS, loop=0)
+
+    def save(self, name: str, **content: Any) -> None:
+        if not nn.utils.get_total_norm(self.agent.online.parameters()).isfinite():
+            sys.exit(f"The weights are not finite at step {self.step:,}: training has diverged")
+        write(self.folder / name, self.args, step=self.step, **content)
+
+    def state_of(self, part: Agent | Replay) -> dict[str, Any]:
+        """Its networks, optimizers, arrays and numbers, with any that an edit has added."""
+        state, ring = {}, self.replay
+        for name, x in vars(part).items():
+            if hasattr(x, "state_dict"):
+                state[name] = x.state_dict()
+            elif isinstance(x, np.ndarray):  # of the replay, only the slots that are filled
+                state[name] = torch.from_numpy(x[: ring.count] if len(x) == ring.size else x)
+            elif isinstance(x, int | float | np.generic | Tensor):
+                state[name] = x.item() if isinstance(x, np.generic) else x
+        return state
+
+    def load(self, saved: dict[str, Any]) -> None:
+        if changed := conflicts(self.args, saved):
+            sys.exit(f"Cannot resume from {self.folder / 'checkpoint.pt'}: {'; '.join(changed)}")
+        if saved["step"] > self.args.total_timesteps:
+            sys.exit(f"--total-timesteps must be at least {saved['step']:,}, where the run has got")
+        self.step, self.rng.bit_generator.state = saved["step"], saved["rng"]
+        self.game.load_state_dict(saved["game"])
+        for part, state in (self.agent, saved["agent"]), (self.replay, saved["replay"]):
+            for name, value in state.items():
+                if hasattr(x := getattr(part, name, value), "load_state_dict"):
+                    x.load_state_dict(copy.deepcopy(value))  # or Adam would keep the file mapped
+                elif isinstance(x, np.ndarray):
+                    x[: len(value)] = value.numpy()
+                elif isinstance(x, Tensor):
+                    x.data = value.to(x.device, copy=True)
+                else:
+                    setattr(part, name, value)
 
 
-def save_checkpoint(folder: Path, args: Args, state: State) -> None:
-    event_sizes = {path.name: path.stat().st_size for path in folder.glob(EVENTS)}
-    write(folder / "checkpoint.pt", args, event_sizes=event_sizes, **state.state_dict())
-
-
-def rewind(folder: Path, args: Args, state: State) -> None:
-    """Load the last checkpoint, if any, into a new state, and cut the curves back to its step."""
-    event_sizes = {}
-    if (path := folder / "checkpoint.pt").exists():
-        saved = read(path)
-        if changed := conflicts(args, saved):
-            sys.exit(f"Cannot resume from {path}: {'; '.join(changed)}")
-        state.load_state_dict(saved)
-        event_sizes = saved["event_sizes"]
-    write(folder / "args.json", args, versions={name: version(name) for name in LIBRARIES})
-    for path in folder.glob(EVENTS):  # TensorBoard ignores purge_step, and would show points twice
-        if path.name in event_sizes:
-            os.truncate(path, event_sizes[path.name])
-        else:
-            path.unlink()
-
-
-def is_finished(folder: Path, args: Args) -> bool:
-    """Whether the run is at its last step. Refuses an extension that would redo a long run."""
-    step = read(folder / "model.pt")["step"] if (folder / "model.pt").exists() else 0
-    if step == args.total_timesteps:
-        return True
-    too_long_to_repeat = step > args.checkpoint_frequency + args.max_episode_steps
-    if too_long_to_repeat and not (folder / "checkpoint.pt").exists():
-        sys.exit(f"{folder} has no checkpoint.pt, so --total-timesteps cannot extend it")
-    return False
-
-
-# Training
-
-
-def epsilon_at(step: int, args: Args) -> float:
-    """start_e through the warm-up; then linear, to end_e at step exploration_steps or at once."""
-    progress = (step - args.learning_starts) / max(args.exploration_steps - args.learning_starts, 1)
-    return args.start_e + (args.end_e - args.start_e) * min(max(progress, 0), 1)
-
-
-def learn(args: Args, state: State, writer: SummaryWriter) -> None:
-    """DQN's loop, from `state` to the last step."""
-    agent, replay, game, rng = state.agent, state.replay, state.game, state.rng
-    first_step, start_time = state.step, time.perf_counter()
-    steps = range(first_step + 1, args.total_timesteps + 1)
-    for step in tqdm(steps, initial=first_step, total=steps.stop - 1, disable=None, smoothing=0):
-        state.step = step
-        if game.over:
-            game.reset()
-            replay.add_first(game.obs[-1])
-        epsilon = epsilon_at(step, args)
-        [action] = agent.act(game.obs[None], epsilon, rng)
-        reward, terminated = game.step(action)
-        replay.add(action, reward, game.obs[-1], terminated)
-
-        learning = step > args.learning_starts
-        if learning and step % args.train_frequency == 0:
-            agent.update(replay.sample(args.batch_size, rng))
-        if learning and step % args.target_network_frequency == 0:
-            agent.update_target()
-
-        last = step == args.total_timesteps
-        evaluating = args.eval_frequency > 0 and (step % args.eval_frequency == 0 or last)
-        if step % LOG_FREQUENCY == 0 or evaluating or last:
-            speed = (step - first_step) / (time.perf_counter() - start_time)
-            log(writer, args, step, {"charts/SPS": speed, "charts/epsilon": epsilon})
-            if learning:
-                log_statistics(writer, agent, replay, args, step)
-        if evaluating:
-            log_evaluation(writer, agent, args, step)
-        if game.over:
-            log(writer, args, step, {"charts/episodic_return": game.score})
-            log(writer, args, step, {"charts/episodic_length": game.length})
-            period, began = args.checkpoint_frequency, step - game.length
-            due = period > 0 and step // period > began // period
-            if due and not last:  # an extended run must not keep the last step's extra points
-                writer.flush()
-                save_checkpoint(Path(writer.log_dir), args, state)
-
-
-def train(args: Args) -> Path:
-    """Run, resume or extend the run that `args` describes, and return its folder."""
-    args = resolve(args)
-    folder = Path(str(args.run_dir))
-    with claim(folder, args):
-        if is_finished(folder, args):
-            say(f"{folder} is finished; a larger --total-timesteps extends it")
-            return folder
-        state = State(args)
-        rewind(folder, args, state)
-        variant = f"DQN-ONI{list(args.oni_layers)}, T={args.oni_iterations}," if args.oni else "DQN"
-        say(f"{variant} on {args.env_id}, seed {args.seed}, device {args.device}")
-        say(f"Steps {state.step:,} to {args.total_timesteps:,}, logged in {folder}")
-        size = tqdm.format_sizeof(replay_bytes(args), "B")
-        say(f"A full replay needs {size} of memory, and twice that of disk to replace a checkpoint")
-        if args.env_id not in REFERENCE_SCORES:
-            say(f"The paper gives no reference scores for {args.env_id}: no normalized score")
-        with SummaryWriter(folder, flush_secs=10) as writer:
-            learn(args, state, writer)
-        weights = state.agent.online.cpu().state_dict()
-        write(folder / "model.pt", args, step=state.step, weights=weights)
-    return folder
+def main() -> None:
+    cast(Any, sys.stdout).reconfigure(line_buffering=True, errors="backslashreplace")
+    threading.excepthook = lambda _: None  # the log's thread hands its errors to `train` as well
+    train(parse_flags())
 
 
 if __name__ == "__main__":
-    threading.excepthook = lambda _: None  # the log's thread hands its errors to `train` as well
-    train(tyro.cli(Args))
+    main()

@@ -243,9 +243,10 @@ def export(table: pd.DataFrame, name: str, folder: Path) -> Path:
             )
     merged = tabulate(rows)[COLUMNS].replace("", None).dropna(axis=1, how="all")
     folder.mkdir(parents=True, exist_ok=True)
-    with grid.minatar.replacing(path) as file:
-        merged.to_csv(file, index=False, float_format="%.12g", lineterminator="\n")
-    return path
+    merged.to_csv(
+        path.with_suffix(".partial"), index=False, float_format="%.12g", lineterminator="\n"
+    )
+    return path.with_suffix(".partial").replace(path)
 
 
 def normalized(game: str, score: Any) -> Any:

@@ -118,7 +118,15 @@ def identify(args: dict[str, Any]) -> tuple[Agent, dict[str, Any]]:
     """A run's agent, and where else it departs from the paper, leaving its length aside."""
     agent = Agent(tuple(args["oni_layers"]), args["oni_iterations"]) if args["oni"] else PLAIN
     ignored = {"env_id", "seed", "oni", "oni_layers", "oni_iterations", "total_timesteps"}
-    ignored |= {"run_dir", "resume", "device", "checkpoint_frequency", "capture_video"}
+    ignored |= {
+        "run_dir",
+        "resume",
+        "device",
+        "threads",
+        "track",
+        "checkpoint_frequency",
+        "capture_video",
+    }
     if args["env_id"] == SEAQUEST and args["learning_rate"] in RATES and agent in SWEEP:
         agent = replace(agent, learning_rate=args["learning_rate"])
         ignored.add("learning_rate")

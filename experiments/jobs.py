@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
 THREADS = os.getenv("OMP_NUM_THREADS", "1")
@@ -58,7 +57,7 @@ class Run:
     def __call__(self) -> None:
         """A Slurm job. It trains in submitit's process, which must get the signal to requeue."""
         script = importlib.import_module(self.script)
-        script.train(tyro.cli(script.Args, args=self.flags))
+        script.train(script.parse_flags(self.flags))
         self.tidy()
 
     def checkpoint(self) -> Any:

@@ -88,14 +88,6 @@ def choose_games(experiment: grid.Experiment, words: tuple[str, ...]) -> list[st
     return [game for game in experiment.games if game in chosen or not chosen]
 
 
-def complete(args: Any) -> Any:
-    """With the defaults that depend on the task."""
-    if isinstance(args, grid.dmc.Args):
-        by_task = grid.dmc.task_settings(args.env_id, max(1, args.action_repeat))
-        return replace(args, **{n: x for n, x in by_task.items() if getattr(args, n) is None})
-    return args
-
-
 def folder_name(args: Any) -> str:
     """Runs share a folder exactly when they differ in nothing but length and bookkeeping."""
     agent, settings = grid.identify(asdict(args))
@@ -113,20 +105,15 @@ def plan(options: Options, flags: list[str]) -> tuple[list[Run], bool]:
     owned |= {"--learning-rate"} if experiment.agents[0].learning_rate else set()
     if clash := owned & {word.split("=")[0].replace("_", "-") for word in flags}:
         sys.exit(f"The experiment sets {min(clash)} for each run; for the folder there is --runs")
-    given = tyro.cli(script.Args, args=flags, prog=f"{script.__name__}.py")
+    given = script.parse_flags(flags)
 
     runs: dict[int, list[Run]] = {seed: [] for seed in seeds}
     for game in choose_games(experiment, options.games):
-        args = complete(replace(given, env_id=game))
-        if not options.slurm and not options.dry_run:  # its checks are of this machine, too
-            script.resolve(args)
-        kept = replace(args, buffer_size=min(args.buffer_size, args.total_timesteps))
-        if script is grid.dmc:  # its replay_bytes renders, which a cluster's login node may not
-            size = kept.buffer_size * math.prod(script.Game.frame_shape)
-        else:
-            size = script.replay_bytes(kept)
+        args = script.resolve(replace(given, env_id=game))
+        shape = getattr(script.Game, "frame_shape", None) or script.Game(args, 0).frame_shape
+        size = min(args.buffer_size, args.total_timesteps) * math.prod(shape)
         for agent in experiment.agents:
-            variant = complete(tyro.cli(script.Args, args=["--env-id", game, *agent.flags, *flags]))
+            variant = script.resolve(script.parse_flags(["--env-id", game, *agent.flags, *flags]))
             for seed in seeds:
                 folder = options.runs / folder_name(replace(variant, seed=seed))
                 words = ["--env-id", game, "--seed", str(seed), *agent.flags, *flags]
@@ -185,9 +172,7 @@ def follow(runs: list[Run], endings: Generator[list[Run], None, None]) -> list[R
                 live.remove(run)
                 failed += [] if run.is_finished() else [run]
                 outcome = "Failed" if run in failed else "Finished"
-                grid.minatar.say(
-                    f"[{len(runs) - len(live)}/{len(runs)}] {outcome} {run.folder.name}"
-                )
+                tqdm.write(f"[{len(runs) - len(live)}/{len(runs)}] {outcome} {run.folder.name}")
             bar.update(total - sum(max(0, run.steps - run.last_step()) for run in live) - bar.n)
     return failed
 
@@ -197,10 +182,10 @@ def launch(options: Options, flags: list[str]) -> None:
     options = replace(options, name=name, runs=folder)
     for option in ("jobs", "cpus", "mem_gb", "minutes"):
         if (value := getattr(options, option)) is not None and value < 1:
-            sys.exit(f"{grid.minatar.flag(option)} must be at least 1, not {value}")
+            sys.exit(f"{'--' + option.replace('_', '-')} must be at least 1, not {value}")
     for option in (*SBATCH_NAMES, "gpus", "cpus", "mem_gb", "minutes", "sbatch"):
         if getattr(options, option) not in (None, ()) and not options.slurm:
-            sys.exit(f"{grid.minatar.flag(option)} is for a cluster: add --slurm")
+            sys.exit(f"{'--' + option.replace('_', '-')} is for a cluster: add --slurm")
     planned, checkpoints = plan(options, flags)
     if options.dry_run:
         for run in planned:

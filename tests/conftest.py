@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,15 @@ import dqn_oni_minatar as dqn
 import drqv2_oni_dmc as drq
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def renderer():
+    """For tests that render. Without Mesa they are skipped, but never in CI."""
+    try:
+        return drq.renderer()
+    except SystemExit as refusal:
+        (pytest.fail if os.getenv("CI") else pytest.skip)(refusal.code)
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +38,7 @@ def atari_reference(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drq_reference(tmp_path_factory):
+def drq_reference(tmp_path_factory, renderer):
     return drq.train(short(tmp_path_factory.mktemp("drq_reference"), drq))
 
 

@@ -1,12 +1,12 @@
 """Short real runs, and reading what they leave."""
 
-import os
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -30,6 +30,7 @@ PROCESS = {
 SHORT = {
     dqn: {
         "device": "cpu",
+        "threads": 1,
         "total_timesteps": 1230,
         "learning_starts": 100,
         "exploration_steps": 600,
@@ -46,6 +47,7 @@ SHORT = {
     atari: {
         "env_id": "ALE/Asterix-v5",  # sticky actions are more for a checkpoint to get right
         "device": "cpu",
+        "threads": 1,
         "total_timesteps": 250,
         "learning_starts": 30,
         "exploration_steps": 200,
@@ -61,6 +63,7 @@ SHORT = {
     drq: {
         "env_id": "reacher-easy",
         "device": "cpu",
+        "threads": 1,
         "total_timesteps": 42,
         "seed_frames": 12,
         "exploration_steps": 8,
@@ -78,11 +81,30 @@ SHORT = {
 
 
 def short(folder=None, script=dqn, **changes):
-    return replace(script.Args(**SHORT[script]), run_dir=folder and str(folder), **changes)
+    settings = SHORT[getattr(script, "original", script)]
+    return replace(script.Args(**settings), run_dir=folder and str(folder), **changes)
+
+
+def flag(name):
+    return "--" + name.replace("_", "-")
 
 
 def short_flags(script):
-    return [word for name, value in SHORT[script].items() for word in (script.flag(name), value)]
+    return [word for name, value in SHORT[script].items() for word in (flag(name), str(value))]
+
+
+def edited(*edits, script=dqn, name="mine"):
+    """A copy of a script in the current folder, with each (old, new) made once; imported."""
+    text = Path(script.__file__).read_text("utf-8")
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    path = Path(f"{name}.py").absolute()
+    path.write_text(text, "utf-8")
+    copy = sys.modules[name] = ModuleType(name)
+    copy.__file__, copy.original = str(path), script
+    exec(compile(text, path, "exec"), vars(copy))
+    return copy
 
 
 def launch(*flags, script=dqn, source=ROOT, **options):
@@ -91,7 +113,6 @@ def launch(*flags, script=dqn, source=ROOT, **options):
     return subprocess.Popen(
         [sys.executable, *map(str, [path, *short_flags(script), *flags])],
         **PROCESS | options,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
 
 
@@ -114,19 +135,28 @@ def curves(folder):
     """Every point of every tag but the speed, with TensorBoard's own clean-up switched off."""
     events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
     return {
-        tag: [(event.step, event.value) for event in events.Scalars(tag)]
+        tag: sorted((event.step, event.value) for event in events.Scalars(tag))
         for tag in events.Tags()["scalars"]
         if tag != "charts/SPS"
     }
 
 
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
 def weights(folder):
-    return torch.load(Path(folder, "model.pt"), weights_only=True)["weights"]
+    return load(Path(folder, "model.pt"))["weights"]
 
 
-def assert_same_run(folder, reference):
+def assert_same_run(folder, reference, stops=()):
+    """A run that was finished at these frames, and then extended, also has their last points."""
     assert_close(weights(folder), weights(reference), atol=0, rtol=0)
-    assert curves(folder) == curves(reference)
+    found, wanted = curves(folder), curves(reference)
+    for tag in found:
+        usual = dict(wanted[tag])
+        found[tag] = [(x, y) for x, y in found[tag] if x in usual or x not in stops]
+    assert found == wanted
 
 
 def rows(batch):

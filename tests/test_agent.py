@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import dqn_oni_minatar as dqn
 import oni
-from experiments import baselines
+from experiments.speed import baselines
 from test_oni import svd_oracle
 
 

@@ -5,7 +5,7 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import curves, rows, short
+from helpers import curves, load, rows, short
 from PIL import Image
 
 import dqn_oni_atari as atari
@@ -195,4 +195,4 @@ def test_each_game_trains_and_is_filmed(name, capsys, monkeypatch):
         [(_, score)] = logged["eval/episodic_return"]
         [(_, percent)] = logged["eval/normalized_score"]
         assert percent == pytest.approx(100 * (score - random) / (human - random))
-        assert len(atari.read(folder / "model.pt")["weights"]["output.bias"]) == actions
+        assert len(load(folder / "model.pt")["weights"]["output.bias"]) == actions

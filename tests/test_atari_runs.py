@@ -12,7 +12,9 @@ from helpers import (
     assert_same_run,
     contents,
     curves,
+    flag,
     launch,
+    load,
     short,
     wait_for,
     weights,
@@ -44,7 +46,7 @@ def test_a_bare_copy_resumes_exactly_after_kill_9(atari_reference):
         assert process.returncode == -signal.SIGKILL
     process = launch(*flags, script=atari, source=".")
     output = process.communicate()[0]
-    assert process.returncode == 0 and len(output.splitlines()) <= 3 + 2, output
+    assert process.returncode == 0 and len(output.splitlines()) <= 4 + 2, output
     [folder] = Path("runs").iterdir()
     assert folder.name.startswith("Asterix-v5__oni-2_T2__seed1__")
     assert_same_run(folder, atari_reference)
@@ -69,7 +71,7 @@ def test_extending_equals_one_longer_run_of_whole_games(device, monkeypatch):
     ]:
         args = short(folder, atari, env_id=env_id, total_timesteps=steps, resume=True, **settings)
         assert (atari.train(args) / "checkpoint.pt").exists()
-    assert_same_run("parts", "whole")
+    assert_same_run("parts", "whole", stops=[4 * 330])
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
@@ -77,9 +79,9 @@ def test_a_run_moves_between_devices(atari_reference):
     shutil.copytree(atari_reference, "run")
     for steps, device in [(350, "cuda"), (450, "cpu")]:
         atari.train(short("run", atari, total_timesteps=steps, device=device, resume=True))
-        saved = atari.read(Path("run/checkpoint.pt"))
+        saved = load(Path("run/checkpoint.pt"))
         assert saved["args"]["device"] == device
-        assert saved["agent"]["adam"]["state"][0]["step"] == saved["step"] // 4 - 30 // 4
+        assert saved["agent"]["optimizer"]["state"][0]["step"] == saved["step"] // 4 - 30 // 4
 
 
 def test_the_other_scripts_run_is_refused(atari_reference, reference):
@@ -91,7 +93,8 @@ def test_the_other_scripts_run_is_refused(atari_reference, reference):
 
 
 def test_a_million_frames_take_7_1_gb():
-    assert 84 * 84 * 10**6 < atari.replay_bytes(atari.Args()) < 7.1e9
+    arrays = vars(atari.Replay(1000, atari.Game.frame_shape, 4)).values()
+    assert 84 * 84 * 10**3 < sum(getattr(x, "nbytes", 0) for x in arrays) < 7.1e6
 
 
 @pytest.mark.parametrize(
@@ -100,8 +103,7 @@ def test_a_million_frames_take_7_1_gb():
         ("env_id", "brakeout", "breakout"),
         ("oni_layers", (-6,), "-5 to -1"),
         ("oni_iterations", -1, "from 0"),
-        ("buffer_size", 6, "at least 7"),
-        ("buffer_size", 10**10, "GB"),
+        ("buffer_size", 6, "from 7"),
         ("history_length", 0, "from 1"),
         ("device", "cuda:99", "cpu"),
     ],
@@ -109,7 +111,7 @@ def test_a_million_frames_take_7_1_gb():
 def test_bad_settings_are_refused_by_name(name, value, accepts):
     with pytest.raises(SystemExit) as refusal:
         atari.train(short(None, atari, **{name: value}))
-    assert refusal.value.code.startswith(atari.flag(name)) and accepts in refusal.value.code
+    assert refusal.value.code.startswith(flag(name)) and accepts in refusal.value.code
     assert not os.listdir()
 
 

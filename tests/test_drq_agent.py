@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import drqv2_oni_dmc as drq
-from experiments import baselines
+from experiments.speed import baselines
 from test_oni import svd_oracle
 
 SMALL = {"feature_dim": 6, "hidden_dim": 24, "learning_rate": 1e-3}

@@ -1,19 +1,19 @@
 """Real DeepMind Control tasks: their names, settings, pixels and actions."""
 
-from contextlib import closing
 from dataclasses import asdict
 
 import numpy as np
 import pytest
-import tyro
 from helpers import curves, short
 from PIL import Image
 
 import drqv2_oni_dmc as drq
 
+pytestmark = pytest.mark.usefixtures("renderer")
+
 
 def parse(*words):
-    return drq.resolve(tyro.cli(drq.Args, args=["--run-dir", "run", *words]))
+    return drq.resolve(drq.parse_flags(list(words)))
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,7 @@ def test_names_of_a_task(env_id, spellings):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_defaults_are_table_2_and_a_flag_wins_over_the_task(monkeypatch):
-    monkeypatch.setattr(drq, "replay_bytes", lambda args: 0)
+def test_defaults_are_table_2_and_a_flag_wins_over_the_task():
     table_2 = {
         **{"buffer_size": 10**6, "action_repeat": 2, "seed_frames": 4000, "n_step": 3},
         **{"exploration_steps": 2000, "batch_size": 256, "gamma": 0.99, "learning_rate": 1e-4},
@@ -44,6 +43,9 @@ def test_defaults_are_table_2_and_a_flag_wins_over_the_task(monkeypatch):
     for flags, departures in {
         "hopper-hop": {},
         "quadruped-walk": {},
+        "dog-run": {},
+        "humanoid_CMU-stand": {},
+        "humanoid-run-pure-state": {},
         "quadruped-run": {"buffer_size": 100_000},
         "walker-run": {"n_step": 1, "batch_size": 512},
         "walker-walk": {"n_step": 1, "batch_size": 512} | easy,
@@ -61,67 +63,82 @@ def test_defaults_are_table_2_and_a_flag_wins_over_the_task(monkeypatch):
 
 @pytest.mark.parametrize("env_id", ["cheetah-run", "quadruped-walk", "reach-duplo"])
 def test_a_game_is_dm_controls_with_its_wrappers(env_id, monkeypatch):
-    with closing(drq.Game(drq.Args(env_id), seed=3)) as game:
-        from dm_control import manipulation, mujoco, suite  # now that the renderer is chosen
-        from dm_control.suite.wrappers import action_scale, pixels
+    game = drq.Game(drq.Args(env_id), seed=3)
+    from dm_control import manipulation, mujoco, suite  # now that the renderer is chosen
+    from dm_control.suite.wrappers import action_scale, pixels
 
-        if env_id == "reach-duplo":
-            env, key = manipulation.load("reach_duplo_vision", seed=3), "front_close"
-        else:
-            env, key = suite.load(*env_id.split("-"), {"random": 3}), "pixels"
-            camera = {"camera_id": 2 if "quadruped" in env_id else 0}
-            env = pixels.Wrapper(env, render_kwargs={"height": 84, "width": 84} | camera)
-        env = action_scale.Wrapper(env, minimum=-1, maximum=1)
-        renders, render = [], mujoco.Physics.render
-        monkeypatch.setattr(
-            mujoco.Physics, "render", lambda *a, **k: renders.append(1) or render(*a, **k)
-        )
-        rng = np.random.default_rng(0)
-        for _ in range(2):
-            game.reset()
-            frames = [env.reset().observation[key].squeeze()] * 3
-            for action in [-np.ones(game.action_dim), *rng.uniform(-1, 1, (2, game.action_dim))]:
-                assert (game.obs.transpose(0, 2, 3, 1) == frames[-3:]).all()
-                first, second = env.step(action), env.step(action)
-                frames.append(second.observation[key].squeeze())
-                renders.clear()
-                assert game.step(action) == (pytest.approx(first.reward + second.reward), False)
-                assert len(renders) == 1
-        env.physics.free()
+    if env_id == "reach-duplo":
+        env, key = manipulation.load("reach_duplo_vision", seed=3), "front_close"
+    else:
+        env, key = suite.load(*env_id.split("-"), {"random": 3}), "pixels"
+        camera = {"camera_id": 2 if "quadruped" in env_id else 0}
+        env = pixels.Wrapper(env, render_kwargs={"height": 84, "width": 84} | camera)
+    env = action_scale.Wrapper(env, minimum=-1, maximum=1)
+    renders, render = [], mujoco.Physics.render
+    monkeypatch.setattr(
+        mujoco.Physics, "render", lambda *a, **k: renders.append(1) or render(*a, **k)
+    )
+    rng = np.random.default_rng(0)
+    for _ in range(2):
+        game.reset()
+        frames = [env.reset().observation[key].squeeze()] * 3
+        for action in [-np.ones(game.action_dim), *rng.uniform(-1, 1, (2, game.action_dim))]:
+            assert (game.obs.transpose(0, 2, 3, 1) == frames[-3:]).all()
+            first, second = env.step(action), env.step(action)
+            frames.append(second.observation[key].squeeze())
+            renders.clear()
+            assert game.step(action) == (pytest.approx(first.reward + second.reward), False)
+            assert len(renders) == 1
+    env.physics.free()
+
+
+def test_every_task_of_the_suite_is_known():
+    from dm_control import suite
+
+    names = {drq.resolve_env_id(f"{domain} {task}") for domain, task in suite.ALL_TASKS}
+    assert len(names) == len(suite.ALL_TASKS) and names | {"reach-duplo"} == set(drq.TASKS)
 
 
 @pytest.mark.parametrize("env_id", drq.TASKS)
 def test_each_task_reaches_its_bounds_resumes_and_updates(env_id, monkeypatch):
-    state = drq.State(args := drq.resolve(short(None, drq, env_id=env_id)))
-    with closing(state.game) as game:
-        sent, step = [], game.env.step
-        monkeypatch.setattr(game.env, "step", lambda control: sent.append(control) or step(control))
-        saved, plays = game.state_dict(), []
-        for _ in range(2):  # the second follows the first, with only the generator put back
-            game.load_state_dict(saved)
-            game.reset()
-            state.replay.add_first(game.obs[-1])
-            for level in (-1, 1, 0):
-                action = np.full(game.action_dim, level, np.float32)
-                reward, terminated = game.step(action)
-                state.replay.add(action, reward, game.obs[-1], terminated)
-            plays.append((game.obs.tobytes(), game.env.physics.get_state().tolist()))
-        assert plays[0] == plays[1] and game.obs.std() > 10
-        bounds = game.env.action_spec()
-        assert sent[0] == pytest.approx(bounds.minimum) and sent[2] == pytest.approx(bounds.maximum)
-    before = state.agent.online.critic.q2.hidden.weight.clone()
-    state.agent.update(state.replay.sample(args.batch_size, state.rng), 1.0, state.rng)
-    after = state.agent.online.critic.q2.hidden.weight
+    args, rng = drq.resolve(short(None, drq, env_id=env_id)), np.random.default_rng(0)
+    game = drq.Game(args, 1)
+    agent = drq.Agent(args, game.frame_shape, game.action_dim)
+    replay = drq.Replay(args, game.frame_shape, game.action_dim)
+    sent, step = [], game.env.step
+    monkeypatch.setattr(game.env, "step", lambda control: sent.append(control) or step(control))
+    saved, plays = game.state_dict(), []
+    for _ in range(2):  # the second follows the first, with only the generator put back
+        game.load_state_dict(saved)
+        game.reset()
+        replay.add_first(game.obs[-1])
+        for level in (-1, 1, 0):
+            action = np.full(game.action_dim, level, np.float32)
+            reward, terminated = game.step(action)
+            replay.add(action, reward, game.obs[-1], terminated)
+        plays.append((game.obs.tobytes(), game.env.physics.get_state().tolist()))
+    assert plays[0] == plays[1] and game.obs.std() > 10
+    spec = game.env.action_spec()
+    low, high = (-1, 1) if "lqr" in env_id else (spec.minimum, spec.maximum)  # lqr's are 1e10
+    assert sent[0] == pytest.approx(low) and sent[2] == pytest.approx(high)
+    before = agent.online.critic.q2.hidden.weight.clone()
+    agent.update(replay.sample(args.batch_size, rng), 1.0, rng)
+    after = agent.online.critic.q2.hidden.weight
     assert after.isfinite().all() and not after.equal(before)
+
+
+def test_lqr_is_evaluated_on_the_system_that_it_trains_on():
+    first, second = (drq.Game(drq.Args("lqr-lqr-2-1"), seed) for seed in (1, 2))
+    assert (first.env.physics.model.jnt_stiffness == second.env.physics.model.jnt_stiffness).all()
 
 
 @pytest.mark.parametrize("env_id, steps", [("cartpole-balance", 4), ("reach-duplo", 1)])
 def test_a_game_ends_at_the_tasks_limit_even_within_a_step(env_id, steps):
-    with closing(drq.Game(drq.Args(env_id, action_repeat=300), 0)) as game:
-        game.reset()
-        while not game.over:
-            assert not game.step(np.zeros(game.action_dim))[1]
-        assert game.length == steps and game.env.physics.time() == pytest.approx(10, abs=0.05)
+    game = drq.Game(drq.Args(env_id, action_repeat=300), 0)
+    game.reset()
+    while not game.over:
+        assert not game.step(np.zeros(game.action_dim))[1]
+    assert game.length == steps and game.env.physics.time() == pytest.approx(10, abs=0.05)
 
 
 def test_an_evaluation_plays_each_of_its_games_once_with_the_mean_action(monkeypatch):

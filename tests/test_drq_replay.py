@@ -35,7 +35,9 @@ def window(steps):
 @example(history=3, n=3, spare=1, games=[(1, True), (2, False), (3, True), (7, False)] * 3)
 def test_samples_equal_a_naive_list(history, n, spare, games):
     size, rng = history + 2 * n + spare, np.random.default_rng(0)
-    args = drq.Args(buffer_size=size, history_length=history, n_step=n, gamma=0.5)
+    args = drq.Args(
+        total_timesteps=999, buffer_size=size, history_length=history, n_step=n, gamma=0.5
+    )
     replay, naive, frame = drq.Replay(args, (1,), 2), {}, 0  # a frame holds its own number
     for length, terminates in games:
         frame += 1
@@ -55,7 +57,7 @@ def test_samples_equal_a_naive_list(history, n, spare, games):
                 assert rows(replay.sample(300, rng)) == kept
 
 
-def test_a_real_run_learns_from_what_it_acted_on(monkeypatch):
+def test_a_real_run_learns_from_what_it_acted_on(monkeypatch, renderer):
     games, learned, updated_at, scores, acted_on = [], set(), [], [], []
     act, step = drq.Agent.act, drq.Game.step
 

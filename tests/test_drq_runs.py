@@ -6,10 +6,23 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import DEVICES, ROOT, assert_same_run, curves, launch, short, wait_for, weights
+from helpers import (
+    DEVICES,
+    ROOT,
+    assert_same_run,
+    curves,
+    flag,
+    launch,
+    load,
+    short,
+    wait_for,
+    weights,
+)
 from torch.testing import assert_close
 
 import drqv2_oni_dmc as drq
+
+pytestmark = pytest.mark.usefixtures("renderer")
 
 
 def test_the_tags_and_the_x_axis_in_frames(drq_reference):
@@ -37,7 +50,7 @@ def test_a_bare_copy_with_no_display_resumes_exactly_after_kill_9(drq_reference,
     assert process.returncode == -signal.SIGKILL
     process = launch("--resume", script=drq, source=".")
     output = process.communicate()[0]
-    assert process.returncode == 0 and len(output.splitlines()) <= 5 + 2, output
+    assert process.returncode == 0 and len(output.splitlines()) <= 6 + 2, output
     [folder] = Path("runs").iterdir()
     assert folder.name.startswith("reacher-easy__oni-2_T2__seed1__")
     assert_same_run(folder, drq_reference)
@@ -57,7 +70,7 @@ def test_extending_duplo_equals_one_longer_run(device, monkeypatch):
     settings = {"env_id": "reach-duplo", "device": device, "eval_frequency": 0, "resume": True}
     for folder, steps in [("parts", 12), ("parts", 16), ("whole", 16)]:
         assert (drq.train(short(folder, drq, total_timesteps=steps, **settings))).exists()
-    assert_same_run("parts", "whole")
+    assert_same_run("parts", "whole", stops=[2 * 12])
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
@@ -65,17 +78,9 @@ def test_a_run_moves_between_devices(drq_reference):
     shutil.copytree(drq_reference, "run")
     for steps, device in [(62, "cuda"), (82, "cpu")]:
         drq.train(short("run", drq, total_timesteps=steps, device=device, resume=True))
-        saved = drq.read(Path("run/checkpoint.pt"))
+        saved = load(Path("run/checkpoint.pt"))
         assert saved["args"]["device"] == device
-        assert saved["agent"]["adam"]["state"][0]["step"] == saved["step"] // 2 - 2
-
-
-def test_a_renderer_that_cannot_start_names_the_packages(monkeypatch):
-    monkeypatch.setenv("MUJOCO_GL", "off")
-    process = launch(script=drq)
-    [line] = process.communicate()[0].splitlines()
-    assert process.returncode == 1 and "MUJOCO_GL=off" in line and "libegl1 libgl1-mesa-dri" in line
-    assert not os.listdir()
+        assert saved["agent"]["optimizer"]["state"][0]["step"] == saved["step"] // 2 - 2
 
 
 def test_a_diverged_run_ends_with_its_step(monkeypatch):
@@ -86,27 +91,28 @@ def test_a_diverged_run_ends_with_its_step(monkeypatch):
 
 
 def test_a_million_frames_take_21_2_gb():
-    assert 3 * 84 * 84 * 10**6 < drq.replay_bytes(drq.Args(buffer_size=10**6)) < 21.25e9
+    args = drq.resolve(drq.Args(buffer_size=1000))
+    arrays = vars(drq.Replay(args, drq.Game.frame_shape, 6)).values()
+    assert 3 * 84 * 84 * 10**3 < sum(getattr(x, "nbytes", 0) for x in arrays) < 21.25e6
 
 
 @pytest.mark.parametrize(
     "name, value, accepts",
     [
-        ("env_id", "cheetah", "cheetah-run, cup-catch"),
+        ("env_id", "cheetah", "cheetah-run"),
         ("oni_layers", (-4,), "-3 to -1"),
-        ("n_step", 6, "at most 5"),
+        ("n_step", 6, "1 to 5"),
         ("n_step", 0, "from 1"),
         ("action_repeat", 0, "from 1"),
         ("batch_size", 0, "from 1"),
         ("learning_rate", -1e-4, "floats from"),
         ("tau", 2, "0 to 1"),
         ("eval_episodes", 0, "from 1"),
-        ("buffer_size", 10, "at least 11"),
-        ("buffer_size", 10**10, "GB"),
+        ("buffer_size", 10, "from 11"),
     ],
 )
 def test_bad_settings_are_refused_by_name(name, value, accepts):
     with pytest.raises(SystemExit) as refusal:
         drq.train(short(None, drq, **{name: value}))
-    assert refusal.value.code.startswith(drq.flag(name)) and accepts in refusal.value.code
+    assert refusal.value.code.startswith(flag(name)) and accepts in refusal.value.code
     assert not os.listdir()

@@ -45,7 +45,7 @@ def test_the_table_is_section_5():
 
     def variants(name):
         script = grid.EXPERIMENTS[name].script
-        parsed = [tyro.cli(script.Args, args=run.flags) for run in runs[name]]
+        parsed = [script.parse_flags(run.flags) for run in runs[name]]
         return {(args.oni_layers, args.oni_iterations) if args.oni else None for args in parsed}
 
     each_T = {None, *(((-2,), T) for T in range(1, 6))}

@@ -49,7 +49,7 @@ def test_an_install_trains_outside_the_checkout(
     assert [r for r in installed.requires if "extra" not in r] == ["torch>=2.11"]
 
     path = os.pathsep.join(["site", *filter(None, [os.getenv("PYTHONPATH")])])
-    env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": path}
     run(sys.executable, "-m", script.__name__, *short_flags(script), "--run-dir", "run", env=env)
     wanted = weights(reference if script is dqn else atari_reference)
     assert_close(weights("run"), wanted, atol=0, rtol=0)

@@ -3,12 +3,12 @@
 import tracemalloc
 
 import numpy as np
-import psutil
 import pytest
 from helpers import curves, rows, short
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 
 
@@ -54,8 +54,8 @@ def test_a_real_run_learns_from_what_it_acted_on(history, monkeypatch):
     def recording_step(game, action):
         obs = game.obs.tobytes()
         reward, terminated = step(game, action)
-        assert terminated == game.env.game.env.terminal  # so a time limit bootstraps
-        assert (game.obs[-1] == game.env.game.state().transpose(2, 0, 1)).all()
+        assert terminated == game.env.unwrapped.game.env.terminal  # so a time limit bootstraps
+        assert (game.obs[-1] == game.env.unwrapped.game.state().transpose(2, 0, 1)).all()
         played.add((obs, action, reward, game.obs.tobytes(), terminated))
         if game.over:
             scores.append(game.score)
@@ -76,28 +76,17 @@ def test_a_real_run_learns_from_what_it_acted_on(history, monkeypatch):
     assert min(lengths) < max(lengths) == 40  # both kinds of ending took place
 
 
-def test_each_frame_is_stored_once_and_saving_and_loading_copy_none(tmp_path):
-    args = dqn.resolve(short(tmp_path, buffer_size=100_000))
-    state = dqn.State(args)
-    size = sum(x.nbytes for x in state.replay.arrays().values())
-    assert 100_000 * 400 < size < 100_000 * 425
-    assert dqn.replay_bytes(args) == size
+def test_each_frame_is_stored_once_and_saving_and_loading_copy_none():
+    def run(steps):
+        """Peak memory and the checkpoint's size, in full replays."""
+        settings = {"buffer_size": 5_000, "learning_starts": 10**6, "eval_frequency": 0}
+        settings |= {"total_timesteps": steps, "checkpoint_frequency": steps, "hidden_dim": 1}
+        tracemalloc.start()
+        folder = atari.train(short("run", atari, resume=True, max_episode_steps=100, **settings))
+        sizes = tracemalloc.get_traced_memory()[1], (folder / "checkpoint.pt").stat().st_size
+        tracemalloc.stop()
+        return np.array(sizes) / (5_000 * 84 * 84)
 
-    state.replay.count = 1_000
-    dqn.save_checkpoint(tmp_path, args, state)
-    assert (tmp_path / "checkpoint.pt").stat().st_size < size / 50  # only what is filled
-
-    state.replay.count = 250_000
-    state.replay.frame[:] = 1
-    views = state.replay.state_dict()
-    assert np.shares_memory(views["frame"].numpy(), state.replay.frame)
-    tracemalloc.start()
-    dqn.save_checkpoint(tmp_path, args, state)
-    saved = dqn.read(tmp_path / "checkpoint.pt")
-    state.replay.load_state_dict(saved["replay"])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < size / 5
-    assert (tmp_path / "checkpoint.pt").stat().st_size < 1.02 * size
-    mapped = [m.path for m in psutil.Process().memory_maps()]
-    assert str(tmp_path / "checkpoint.pt") in mapped  # torch's side of it is the file itself
+    assert run(4_000)[1] == pytest.approx(0.85, abs=0.03)  # only what is filled
+    memory, disk = run(5_000)
+    assert 1 < disk < 1.1 and 1 < memory < 1.6  # half a replay is TensorBoard's read buffer

@@ -1,12 +1,14 @@
 """What a run leaves, and that it repeats, resumes and overwrites nothing."""
 
+import hashlib
 import json
 import os
 import resource
 import shutil
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,12 +18,16 @@ from helpers import (
     assert_same_run,
     contents,
     curves,
+    flag,
     launch,
+    load,
     short,
     wait_for,
     weights,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
+from torch.utils.tensorboard import SummaryWriter
 
 import dqn_oni_minatar as dqn
 
@@ -42,6 +48,11 @@ def test_what_a_run_leaves(reference):
     assert steps == dict.fromkeys(tags.split(), [500, 1000, 1230])
     stored = json.loads((reference / "args.json").read_text())
     assert stored["args"].keys() == asdict(dqn.Args()).keys()
+    text = (ROOT / "dqn_oni_minatar.py").read_text("utf-8").encode()
+    assert stored["script"] == "dqn_oni_minatar.py"
+    assert stored["digest"] == hashlib.sha256(text).hexdigest()[:12]
+    [event] = EventAccumulator(str(reference)).Reload().Tensors("hyperparameters/text_summary")
+    assert json.loads(event.tensor_proto.string_val[0]) == stored["args"]
     assert stored["versions"]["torch"].startswith(torch.__version__[:4])
     for name in ("checkpoint.pt", "model.pt"):
         content = torch.load(reference / name, weights_only=True)
@@ -102,7 +113,7 @@ def test_watching_does_not_change_training(changes, reference, monkeypatch):
 def test_kill_9_and_resume(reference):
     """Killed before any checkpoint, in the middle of writing one, and between two."""
     flags = ["--checkpoint-frequency", 20, "--resume"]
-    for moment in (dqn.EVENTS, "checkpoint.partial", "eval-000001000.gif"):
+    for moment in ("events.*", "checkpoint.partial", "eval-000001000.gif"):
         process = launch(*flags, "--capture-video")
         wait_for(lambda pattern=moment: any(Path().glob(f"runs/*/{pattern}")), process)
         process.kill()
@@ -120,7 +131,7 @@ def test_ctrl_c_says_how_to_continue_and_a_live_run_is_refused(reference):
     os.waitpid(process.pid, os.WUNTRACED)
     try:
         for resume in (False, True):
-            refused(short("run", resume=resume), "live run")
+            refused(short("run", resume=resume), "live run.*run/.lock")
     finally:
         process.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGCONT)
@@ -135,7 +146,9 @@ def test_extending_equals_one_longer_run(game, device):
     settings = {"env_id": game, "device": device, "oni_layers": (-2, -3), "eval_frequency": 300}
     for steps in (150, 333, 480, 610):  # the first ends before any checkpoint
         dqn.train(short("parts", total_timesteps=steps, resume=True, **settings))
-    assert_same_run("parts", dqn.train(short("whole", total_timesteps=610, **settings)))
+    whole = dqn.train(short("whole", total_timesteps=610, **settings))
+    assert_same_run("parts", whole, stops=(150, 333, 480))
+    assert [x for x, _ in curves("parts")["eval/episodic_return"]] == [150, 300, 333, 480, 600, 610]
 
 
 def test_the_sticky_action_outlives_a_checkpoint():
@@ -155,28 +168,57 @@ def test_the_sticky_action_outlives_a_checkpoint():
 def test_a_run_moves_between_devices(finished):
     for steps, device in [(1700, "cuda"), (2100, "cpu")]:
         dqn.train(short(finished, total_timesteps=steps, device=device, resume=True))
-        saved = dqn.read(finished / "checkpoint.pt")
+        saved = load(finished / "checkpoint.pt")
         assert saved["args"]["device"] == device
-        assert saved["agent"]["adam"]["state"][0]["step"] == (saved["step"] - 100) // 4
+        assert saved["agent"]["optimizer"]["state"][0]["step"] == (saved["step"] - 100) // 4
 
 
 def test_resume_leaves_a_finished_run_alone(finished, capsys):
     before = contents(finished)
-    dqn.train(short(finished, resume=True))
+    for steps in (1230, 1000):
+        dqn.train(short(finished, resume=True, total_timesteps=steps))
     assert contents(finished) == before and "finished" in capsys.readouterr().out
 
 
-def test_resume_finds_its_own_default_folder():
-    def run(**changes):
-        return dqn.train(
-            short(total_timesteps=5, exp_name="a [b] $(c)", eval_frequency=0, **changes)
-        )
+def interrupted(args, after):
+    """Ctrl-C, that many steps after the start."""
+    steps, step = iter(range(after + 1)), dqn.Game.step
 
-    first, second, other = run(), run(), run(gamma=0.5)
-    assert len({first, second, other}) == 3 and first.name.startswith("a [b] $(c)__")
-    assert (run(resume=True), run(gamma=0.5, resume=True)) == (second, other)
-    with pytest.raises(SystemExit, match="--gamma was 0.5, not 0.7"):
-        run(gamma=0.7, resume=True)
+    def stopping(game, action):
+        if next(steps) == after:
+            raise KeyboardInterrupt
+        return step(game, action)
+
+    with patch.object(dqn.Game, "step", stopping), pytest.raises(SystemExit, match="130"):
+        dqn.train(args)
+
+
+def test_resume_takes_the_furthest_run_with_these_settings(capsys):
+    args = short(total_timesteps=500, exp_name="a [b] $(c)", eval_frequency=0)
+    interrupted(args, after=300)
+    [furthest] = Path("runs").iterdir()
+    interrupted(args, after=0)
+    other = dqn.train(replace(args, gamma=0.5))
+    assert furthest.name.startswith("a [b] $(c)__") and "beginning" not in capsys.readouterr().out
+    assert dqn.train(replace(args, resume=True)) == furthest
+    assert dqn.train(replace(args, resume=True, gamma=0.5)) == other
+    assert "beginning" not in capsys.readouterr().out
+    dqn.train(replace(args, resume=True, gamma=0.7))  # as in a sweep
+    assert "from the beginning" in capsys.readouterr().out and len(os.listdir("runs")) == 4
+
+
+def test_an_interrupted_extension_leaves_the_shorter_run_whole(finished, reference, capsys):
+    interrupted(short(finished, resume=True, total_timesteps=30_000), after=0)
+    assert_same_run(finished, reference)
+    dqn.train(short(finished, resume=True))
+    assert "is finished" in capsys.readouterr().out
+
+
+def test_a_run_may_be_shortened_as_far_as_its_checkpoint(reference):
+    interrupted(short("run", total_timesteps=30_000, eval_frequency=0), after=700)
+    refused(short("run", resume=True, total_timesteps=100), "--total-timesteps must be at least 6")
+    dqn.train(short("run", resume=True))
+    assert_close(weights("run"), weights(reference), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -185,12 +227,11 @@ def test_resume_finds_its_own_default_folder():
         ("seed", 2),
         ("oni", False),
         ("oni_layers", (-3,)),
-        ("total_timesteps", 1000),
         ("max_episode_steps", 9),
     ],
 )
 def test_other_changes_are_refused_by_name(unfinished, name, value):
-    refused(short(unfinished, resume=True, **{name: value}), f"{dqn.flag(name)} was")
+    refused(short(unfinished, resume=True, **{name: value}), f"{flag(name)} was")
 
 
 def test_evaluation_and_checkpoint_flags_may_change(unfinished, reference):
@@ -206,10 +247,30 @@ def test_a_folder_with_a_run_is_refused(finished):
     refused(short(finished), "holds a run")
 
 
-def test_a_run_without_its_checkpoint_is_not_trained_over(finished):
+def test_with_no_checkpoint_the_curves_stay_and_only_grow(finished, capsys):
     (finished / "checkpoint.pt").unlink()
-    refused(short(finished, resume=True, total_timesteps=2000), "no checkpoint.pt")
-    assert dqn.train(short(finished, resume=True)) == finished
+    before, args = curves(finished), short(finished, resume=True, total_timesteps=1600)
+    interrupted(replace(args, checkpoint_frequency=0), after=300)
+    assert curves(finished) == before and "from the beginning" in capsys.readouterr().out
+    assert_same_run(dqn.train(args), dqn.train(short(total_timesteps=1600)), stops=[1230])
+    assert all(curves(finished)[tag][: len(points)] == points for tag, points in before.items())
+
+
+def test_a_torn_record_and_a_users_own_files_are_left_as_they_are(reference):
+    interrupted(short("run"), after=900)
+    [events] = Path("run").glob("events.*")
+    events.write_bytes(events.read_bytes()[:-7])
+    Path(f"{events}.bak").write_bytes(
+        events.read_bytes()[:1500]
+    )  # an earlier copy, which sorts last
+    with SummaryWriter("run", filename_suffix=".mine") as writer:
+        writer.add_scalar("mine", 1, 10**6)
+    before = {name: x for name, x in contents("run").items() if name.startswith("events")}
+    dqn.train(short("run", resume=True))
+    assert len(before) == 3 and before.items() <= contents("run").items()
+    for path in [f"{events}.bak", *Path("run").glob("*.mine")]:
+        os.remove(path)
+    assert_same_run("run", reference)
 
 
 def test_another_programs_curves_are_kept():
@@ -221,7 +282,7 @@ def test_another_programs_curves_are_kept():
 
 def flip_a_weight(path):
     data = path.read_bytes()
-    weight = dqn.read(path)["agent"]["online"]["output.weight"].numpy().tobytes()
+    weight = load(path)["agent"]["online"]["output.weight"].numpy().tobytes()
     path.write_bytes(data.replace(weight, weight[::-1]))
 
 
@@ -251,22 +312,26 @@ def test_a_failed_write_keeps_the_last_checkpoint(finished):
     assert (finished / "checkpoint.pt").read_bytes() == good
     assert not list(finished.glob("*.partial"))
     dqn.train(short(finished, resume=True, total_timesteps=1500))
-    assert_same_run(finished, dqn.train(short(total_timesteps=1500)))
+    assert_same_run(finished, dqn.train(short(total_timesteps=1500)), stops=[1230])
 
 
-def test_ctrl_c_inside_a_write_stays_a_ctrl_c():
+def test_ctrl_c_inside_a_write_stays_a_ctrl_c(finished, monkeypatch):
     class Interrupted:
         def __init__(self, file):
             self.file, self.flush = file, file.flush
 
         def write(self, data):
-            if len(data) > 1000:
+            if len(data) > 10_000:
                 raise KeyboardInterrupt
             return self.file.write(data)
 
-    with pytest.raises(KeyboardInterrupt), dqn.replacing(Path("checkpoint.pt")) as file:
-        torch.save(torch.zeros(1000), Interrupted(file))
-    assert not os.listdir()
+    good, save = (finished / "checkpoint.pt").read_bytes(), torch.save
+    monkeypatch.setattr(torch, "save", lambda content, file: save(content, Interrupted(file)))
+    with pytest.raises(SystemExit, match="130"):
+        dqn.train(short(finished, resume=True, total_timesteps=1500))
+    assert (finished / "checkpoint.pt").read_bytes() == good and not list(
+        finished.glob("*.partial")
+    )
 
 
 def test_a_log_that_cannot_grow_ends_the_run_in_one_line(reference):
@@ -283,5 +348,15 @@ def test_a_log_that_cannot_grow_ends_the_run_in_one_line(reference):
 @pytest.mark.parametrize("with_oni", [False, True])
 def test_a_diverged_run_ends_with_its_step(with_oni):
     with pytest.raises(SystemExit, match=r"loss is (nan|inf) at step 500"):
-        dqn.train(short("run", learning_rate=1e20, oni=with_oni))
+        dqn.train(short("run", learning_rate=1e20, oni=with_oni, checkpoint_frequency=0))
     assert not Path("run/model.pt").exists()
+
+
+@pytest.mark.parametrize("starts", [399, 410], ids=["huge", "not finite"])
+def test_diverged_weights_do_not_replace_a_good_checkpoint(starts):
+    settings = {"learning_rate": 1e30, "learning_starts": starts, "max_episode_steps": 1}
+    with pytest.raises(SystemExit, match="diverged"):
+        dqn.train(short("run", eval_frequency=0, **settings))
+    saved = load("run/checkpoint.pt")
+    assert saved["step"] == starts // 200 * 200
+    assert all(x.abs().max() <= 1 for x in saved["agent"]["online"].values())

@@ -1,57 +1,39 @@
 """What the scripts share is the same to the letter, so a test of it in one holds for the others."""
 
 import ast
+import re
 from pathlib import Path
+
+import pytest
+from helpers import SHORT
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as minatar
-import drqv2_oni_dmc as drq
 
 
-def definitions(script):
-    source = Path(script.__file__).read_text("utf-8")
-    lines = source.splitlines()
-    return {
-        node.name: lines[node.lineno - 1 : node.end_lineno]
-        for node in ast.parse(source).body
-        if isinstance(node, ast.FunctionDef | ast.ClassDef)
-    }
+def source(script):
+    return Path(script.__file__).read_text("utf-8")
 
 
-def test_the_dqn_scripts_differ_only_in_the_game_and_the_network():
-    first, second = definitions(minatar), definitions(atari)
-    assert list(first) == list(second)
-    differing = {name for name in first if first[name] != second[name]}
-    rewritten = {"Args", "QNetwork", "Game", "resolve_env_id", "normalized_score"}
-    touched = {"resolve", "replay_bytes", "choose_folder", "log_evaluation", "train"}
-    assert differing == rewritten | touched
-    for name in touched:
-        assert len(set(second[name]) - set(first[name])) <= 2, name
+def test_the_tail_is_the_same_in_all_three():
+    [tail] = {source(script).split("are the same to the letter.\n")[1] for script in SHORT}
+    assert "checkpoint.pt" in tail
 
 
-def test_drq_differs_only_where_its_agent_does():
-    first, second = definitions(minatar), definitions(drq)
-    shared = [name for name in first if name in second]
-    assert shared == [name for name in second if name in first]
-    differing = {name for name in shared if first[name] != second[name]}
-    rewritten = {
-        "Args",
-        "Agent",
-        "Replay",
-        "resolve_env_id",
-        "Game",
-        "evaluate",
-        "resolve",
-        "learn",
-    }
-    touched = {
-        "log_evaluation",
-        "log_statistics",
-        "State",
-        "replay_bytes",
-        "choose_folder",
-        "train",
-    }
-    assert differing == rewritten | touched
-    for name in touched:
-        assert len(set(second[name]) - set(first[name])) <= 4, name
+def test_the_dqn_scripts_have_the_same_agent_replay_and_evaluation():
+    def shared(script):
+        text, names = source(script), ("Agent", "Replay", "evaluate", "train")
+        nodes = [node for node in ast.parse(text).body if getattr(node, "name", "") in names]
+        return [
+            ast.get_source_segment(text, x).replace("IDS[args.env_id]", "args.env_id")
+            for x in nodes
+        ]
+
+    assert shared(minatar) == shared(atari) and len(shared(atari)) == 4
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_the_method_is_whole_before_any_regular_expression_lock_or_file(script):
+    method = source(script).split("# The method ends here")[0]
+    assert "def train(" in method and "eval/episodic_return" in method
+    assert not re.search(r"\b(re|filelock|json|zipfile)\.|torch\.(save|load)", method)

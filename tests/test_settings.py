@@ -5,15 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import tyro
-from helpers import launch, short
+from helpers import flag, launch, load, short
 
 import dqn_oni_minatar as dqn
 
 
 def parse(*words):
-    return dqn.resolve(tyro.cli(dqn.Args, args=["--run-dir", "run", *words]))
+    return dqn.resolve(dqn.parse_flags(list(words)))
 
 
 @pytest.mark.parametrize(
@@ -56,9 +54,8 @@ def test_other_spellings(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for typed in (["-2", "-3"], ["-3", "-2", "-2"], ["-2,-3"], ["-2,", "-3"], ["[−2&−3]"]):
         assert parse("--oni-layers", *typed, "--seed", "2").oni_layers == (-2, -3)
-    assert parse("--device", "CPU").device == "cpu"
-    assert parse().device == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert parse("--run-dir", "~/a b").run_dir == str(tmp_path / "a b")
+    folder = dqn.train(short("~/a b", device=" CPU", total_timesteps=1, eval_frequency=0))
+    assert folder == tmp_path / "a b" and load(folder / "model.pt")["args"]["device"] == "cpu"
     args = dqn.resolve(short(total_timesteps=1e6, seed=np.int64(3), oni_layers=[-2]))
     assert repr((args.total_timesteps, args.seed, args.oni_layers)) == "(1000000, 3, (-2,))"
 
@@ -73,8 +70,9 @@ def test_other_spellings(monkeypatch, tmp_path):
         ("oni_layers", (), "-3 to -1"),
         ("oni_iterations", -1, "from 0"),
         ("oni_iterations", 1.5, "int"),
-        ("buffer_size", 12, "at least 13"),
-        ("buffer_size", 10**12, "GB"),
+        ("buffer_size", 12, "from 13"),
+        ("oni_iterations", 21, "to 20"),
+        ("threads", 0, "from 1"),
         ("device", "cuda:99", "cpu"),
         ("device", "tpu", "cpu"),
         ("seed", -1, "from 0"),
@@ -94,7 +92,7 @@ def test_bad_settings_are_refused_by_name(name, value, accepts):
     with pytest.raises(SystemExit) as refusal:
         dqn.train(short(**{name: value}))
     message = refusal.value.code
-    assert message.startswith(dqn.flag(name)) and accepts in message and "\n" not in message
+    assert message.startswith(flag(name)) and accepts in message and "\n" not in message
     assert not os.listdir()
 
 
@@ -138,4 +136,4 @@ def test_a_file_is_no_run_folder():
 )
 def test_settings_at_the_edge_train(edge):
     folder = dqn.train(short(total_timesteps=130, **edge))
-    assert all(x.isfinite().all() for x in dqn.read(folder / "model.pt")["weights"].values())
+    assert all(x.isfinite().all() for x in load(folder / "model.pt")["weights"].values())

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, weights
+from helpers import ROOT, curves, load, weights
 from torch.testing import assert_close
 
 import dqn_oni_atari as atari
@@ -17,39 +17,47 @@ import drqv2_oni_dmc as drq
 
 def outputs(script, args, weights):
     """Of the stored networks, on a fixed pattern of pixels."""
-    state = script.State(args)
-    networks, shape = state.agent.online, (1, args.history_length, *state.game.frame_shape)
-    networks.load_state_dict(weights)
-    obs = torch.from_numpy(np.resize(np.arange(251, dtype=np.uint8), shape))
+    game = script.Game(args, 0)
+    obs = np.resize(np.arange(251, dtype=np.uint8), (1, args.history_length, *game.frame_shape))
     if script is atari:
-        return networks(obs)[0].tolist()
-    encoded = networks.encoder(obs.flatten(1, 2))
+        network = atari.QNetwork(args, game.frame_shape, game.num_actions)
+        network.load_state_dict(weights)
+        return network(torch.from_numpy(obs))[0].tolist()
+    networks = drq.Networks(args, game.frame_shape, game.action_dim)
+    networks.load_state_dict(weights)
+    encoded = networks.encoder(torch.from_numpy(obs).flatten(1, 2))
     action = networks.actor(encoded)
     return torch.cat([action[0], *networks.critic(encoded, action)]).tolist()
 
 
 @pytest.mark.parametrize("name, script", [("atari", atari), ("dmc", drq)])
-def test_an_atari_or_dmc_run_of_format_1_opens_whole_and_extends(name, script, monkeypatch):
+def test_an_atari_or_dmc_run_of_format_1_opens_resumes_and_extends(
+    name, script, request, monkeypatch
+):
+    if script is drq:
+        request.getfixturevalue("renderer")
     monkeypatch.setattr(script, "STATISTICS_BATCH", 2)
     folder = Path(shutil.copytree(ROOT / f"tests/data/format-1-{name}", "run"))
     stored = json.loads(Path("run/args.json").read_text())["args"]
-    args = script.resolve(script.Args(**stored | {"run_dir": "run", "resume": True}))
-    wanted = json.loads(Path("run/outputs.json").read_text())
+    args = script.Args(**stored | {"run_dir": "run", "resume": True})
+    wanted, before = json.loads(Path("run/outputs.json").read_text()), curves(folder)
     assert outputs(script, args, weights(folder)) == pytest.approx(wanted, rel=1e-3, abs=1e-6)
 
-    state, saved = script.State(args), torch.load("run/checkpoint.pt", weights_only=True)
-    script.rewind(folder, args, state)
-    again = state.state_dict()
-    assert again["step"] == saved["step"] > 0 and again["rng"] == saved["rng"]
-    assert_close(again["replay"], saved["replay"], atol=0, rtol=0)
-    for part in again, saved:
-        for name in ("online", "target"):
-            part["agent"][name] = {k: x for k, x in part["agent"][name].items() if "oni_T" not in k}
-        part["agent"]["adam"] = part["agent"]["adam"]["state"]
-    assert_close(again["agent"], saved["agent"], atol=0, rtol=0)
+    # As if killed: its checkpoint leads to the same networks again, and no point is added.
+    Path("run/model.pt").unlink()
+    assert load("run/checkpoint.pt")["step"] < args.total_timesteps
+    script.train(args)
+    assert outputs(script, args, weights(folder)) == pytest.approx(wanted, rel=1e-3, abs=1e-6)
+    assert curves(folder) == before
 
     args.total_timesteps *= 2
-    assert script.read(script.train(args) / "checkpoint.pt")["step"] > stored["total_timesteps"]
+    old = load(ROOT / f"tests/data/format-1-{name}/checkpoint.pt")
+    new = load(script.train(args) / "checkpoint.pt")
+    assert new["step"] > stored["total_timesteps"]
+    adam = old["agent"]["adam"]["state"][0], new["agent"]["optimizer"]["state"][0]
+    updates = new["step"] // args.train_frequency - old["step"] // args.train_frequency
+    assert adam[1]["step"] - adam[0]["step"] == updates
+    assert all(curves(folder)[tag][: len(points)] == points for tag, points in before.items())
 
 
 def test_a_minatar_run_of_format_1_opens_and_extends():
@@ -71,4 +79,4 @@ def test_a_minatar_run_of_format_1_opens_and_extends():
         {n: weights(folder)[n] for n in model["weights"]}, model["weights"], atol=1e-4, rtol=0
     )
     dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
-    assert dqn.read(Path("run/checkpoint.pt"))["step"] > model["step"]
+    assert load(Path("run/checkpoint.pt"))["step"] > model["step"]

@@ -8,11 +8,13 @@ Contenders run on one thread of one process and take turns, after a warm-up. A r
 each round, so a machine whose speed drifts moves both of its sides.
 """
 
+import gc
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,17 +27,16 @@ import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
 import drqv2_oni_dmc as drq
 import oni
-from experiments import baselines
+from experiments.speed import baselines
 
 SHAPES = [(128, 1024, 32, 1), (512, 3136, 32, 2), (1024, 1024, 256, 2)]  # d_o, d_i, batch, T
-TURN = dqn.LOG_FREQUENCY  # training steps in a turn, so that each includes its share of logging
-ATARI_TURN = 40  # the textbook would take minutes over a whole turn
+TURN = 400  # training steps in a turn
+ATARI_TURN = 16
 SCRIPTS: dict[str, Any] = {"minatar": dqn, "atari": atari}
 Script = Literal["minatar", "atari"]
 
@@ -70,20 +71,45 @@ def table(header: list[str], rows: Iterable[list[object]]) -> None:
     print(flush=True)
 
 
-class Run:
-    """The script's own loop, a few steps at a time, in a folder that is removed at exit."""
+def use(device: str) -> str:
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)  # `race` waits for the current one
+    return device
 
-    def __init__(self, args: dqn.Args | atari.Args | drq.Args) -> None:
-        self.script = sys.modules[type(args).__module__]
-        self.folder = tempfile.TemporaryDirectory()
-        self.args = self.script.resolve(replace(args, run_dir=self.folder.name))
-        self.state = self.script.State(self.args)
-        self.writer = SummaryWriter(self.folder.name)
 
-    def __call__(self, steps: int = TURN) -> None:
-        args = replace(self.args, total_timesteps=self.state.step + steps)
-        self.script.learn(args, self.state, self.writer)
-        self.writer.flush()
+class Trainer:
+    """A script's game, agent and replay, trained a few steps at a time and without logging."""
+
+    def __init__(self, args: Any) -> None:
+        script, self.rng = sys.modules[type(args).__module__], np.random.default_rng(0)
+        self.args = args = script.resolve(args)
+        self.game = game = script.Game(args, 0)
+        torch.manual_seed(0)
+        if script is drq:
+            self.agent = script.Agent(args, game.frame_shape, game.action_dim)
+            self.replay = script.Replay(args, game.frame_shape, game.action_dim)
+        else:
+            self.agent = script.Agent(args, game.frame_shape, game.num_actions)
+            self.replay = script.Replay(args.buffer_size, game.frame_shape, args.history_length)
+        self.act(40)
+
+    def act(self, steps: int) -> None:
+        for _ in range(steps):
+            if self.game.over:
+                self.game.reset()
+                self.replay.add_first(self.game.obs[-1])
+            [action] = self.agent.act(self.game.obs[None], 0.01, self.rng)
+            reward, terminated = self.game.step(action)
+            self.replay.add(action, reward, self.game.obs[-1], terminated)
+
+    def update(self) -> None:
+        noise = (0.5, self.rng) if isinstance(self.agent, drq.Agent) else ()
+        self.agent.update(self.replay.sample(self.args.batch_size, self.rng), *noise)
+
+    def train(self, steps: int) -> None:
+        for _ in range(steps // self.args.train_frequency):
+            self.act(self.args.train_frequency)
+            self.update()
 
 
 def training(
@@ -91,35 +117,29 @@ def training(
 ) -> None:
     """Training steps per second at Table 1's settings and final exploration rate."""
     turn = TURN if script == "minatar" else ATARI_TURN
-    args = SCRIPTS[script].Args(env_id, device=device, learning_starts=turn, start_e=0.01)
-    args = replace(args, eval_frequency=0)
-    ours, textbook = Run(args), Run(args)
-    baselines.make_textbook(textbook.state.agent, textbook.args, textbook.state.game)
+    args = SCRIPTS[script].Args(env_id, device=use(device), learning_starts=turn, start_e=0.01)
+    ours, plain, textbook = Trainer(args), Trainer(replace(args, oni=False)), Trainer(args)
+    baselines.make_textbook(textbook.agent, textbook.args, textbook.game)
     peer = baselines.make_peer(textbook.args)
     work: dict[str, Callable[[], object]] = {
-        "ONI": partial(ours, turn),
-        "`--no-oni`": partial(Run(replace(args, oni=False)), turn),
-        "Textbook ONI": partial(textbook, turn),
+        "ONI": partial(ours.train, turn),
+        "`--no-oni`": partial(plain.train, turn),
+        "Textbook ONI": partial(textbook.train, turn),
         "Stable-Baselines3, no ONI": partial(peer.learn, turn, reset_num_timesteps=False),
     }
-    with patch.object(atari, "log_statistics"):  # a short turn would get 25 times its share
-        seconds = race(work, rounds)
+    seconds = race(work, rounds)
     table(
         ["Agent", "Steps per second", "ONI's speed over this"],
         ([name, spread(turn / s, 0), spread(s / seconds["ONI"])] for name, s in seconds.items()),
     )
-    state = ours.state
-    log = partial(ours.script.log_statistics, ours.writer, state.agent, state.replay, ours.args, 0)
-    print(f"Statistics, once in {TURN:,} steps: {spread(race({'': log}, 5)[''], 3)} s")
 
 
 def action(device: str = "cpu", rounds: int = 15, script: Script = "atari") -> None:
     """One greedy action for one observation, from the frames' bytes to the action's number."""
     work: dict[str, Callable[[], object]] = {}
     for name, with_oni in ("ONI", True), ("`--no-oni`", False):
-        state = SCRIPTS[script].State(SCRIPTS[script].Args(device=device, oni=with_oni))
-        state.game.reset()
-        work[name] = partial(state.agent.act, state.game.obs[None], 0, state.rng)
+        trainer = Trainer(SCRIPTS[script].Args(device=use(device), oni=with_oni))
+        work[name] = partial(trainer.agent.act, trainer.game.obs[None], 0, trainer.rng)
     seconds = race(work, rounds, calls=50)
     table(
         ["Agent", "ms", "Time over the plain network's"],
@@ -129,31 +149,23 @@ def action(device: str = "cpu", rounds: int = 15, script: Script = "atari") -> N
 
 def update(device: str = "cpu", rounds: int = 15, batch_size: int = 256) -> None:
     """One DrQ-v2 update at Table 2's sizes, with its sampling from real cheetah-run frames."""
-    args = drq.resolve(drq.Args(device=device, batch_size=batch_size, buffer_size=10_000))
-    run = Run(replace(args, eval_frequency=0))
-    run(100)
-    state = run.state
-    agents = {
-        name: drq.Agent(replace(args, oni=with_oni), state.game.frame_shape, state.game.action_dim)
-        for name, with_oni in [("ONI", True), ("`--no-oni`", False), ("Textbook ONI", True)]
-    }
-    baselines.make_textbook_drq(agents["Textbook ONI"], args)
-
-    def step(agent: drq.Agent) -> None:
-        agent.update(state.replay.sample(batch_size, state.rng), 0.5, state.rng)
-
-    seconds = race({name: partial(step, agent) for name, agent in agents.items()}, rounds)
+    args = drq.Args(device=use(device), batch_size=batch_size, buffer_size=10_000)
+    ours, plain, textbook = Trainer(args), Trainer(replace(args, oni=False)), Trainer(args)
+    baselines.make_textbook_drq(textbook.agent, textbook.args)
+    work = {"ONI": ours.update, "`--no-oni`": plain.update, "Textbook ONI": textbook.update}
+    seconds = race({**work}, rounds)
     table(
         ["Agent", "Seconds per update", "ONI's speed over this"],
         ([name, spread(s), spread(s / seconds["ONI"])] for name, s in seconds.items()),
     )
-    print(f"A step with its rendering: {spread(1e3 * race({'': partial(run, 1)}, 50)[''], 0)} ms")
+    step = race({"": partial(plain.act, 1)}, 50)[""]
+    print(f"A step with its rendering: {spread(1e3 * step, 0)} ms")
 
 
 def forward_backward(layer: nn.Linear, batch: int, device: str) -> Callable[[], object]:
     x = torch.randn(batch, layer.in_features, device=device, requires_grad=True)
     dy = torch.randn(batch, layer.out_features, device=device)
-    layer.to(device)
+    layer.to(use(device))
     return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
 
 
@@ -201,70 +213,64 @@ def anonymous_bytes() -> int:
 def memory(buffer_size: int = 20_000) -> None:
     """Anonymous memory of a run that goes on to ten times its replay, with an evaluation and a
     checkpoint at each multiple."""
-    every = buffer_size
-    args = dqn.Args(device="cpu", buffer_size=buffer_size, learning_starts=TURN, eval_steps=TURN)
-    run = Run(replace(args, eval_frequency=every, checkpoint_frequency=every))
     megabytes: list[object] = []
-    for _ in range(10):
-        run(every)
+    evaluate = dqn.evaluate
+
+    def measuring(*inputs: Any) -> list[float]:
         megabytes.append(f"{anonymous_bytes() / 1e6:.1f}")
+        return evaluate(*inputs)
+
+    args = dqn.Args(device="cpu", buffer_size=buffer_size, learning_starts=1_000, eval_steps=1_000)
+    args = replace(args, eval_frequency=buffer_size, checkpoint_frequency=buffer_size)
+    with tempfile.TemporaryDirectory() as folder, patch.object(dqn, "evaluate", measuring):
+        dqn.train(replace(args, total_timesteps=10 * buffer_size, run_dir=folder))
     table(["Steps / replay size", *map(str, range(1, 11))], [["MB", *megabytes]])
 
 
 def checkpoint(buffer_size: int = 1_000_000) -> None:
     """Seconds and peak anonymous memory as an Atari run with a full replay saves and resumes."""
-    args = atari.Args(device="cpu", buffer_size=buffer_size, learning_starts=100, eval_steps=1)
-    run = Run(args)
-    folder, args, readings = Path(run.folder.name), run.args, [0]
+    readings, times, add = [0], [], atari.Replay.add
 
     def watch() -> None:
         while True:
             readings.append(anonymous_bytes())
             time.sleep(0.01)
 
-    def fill() -> None:  # by repeating one real frame: a checkpoint is not compressed
-        run(200)
-        for _ in range(buffer_size):
-            run.state.replay.add(0, 0, run.state.game.obs[-1], False)
+    def filling(replay: atari.Replay, *transition: Any) -> None:
+        """Fills the replay with one real frame, and stops the run just after its checkpoint."""
+        while replay.count < buffer_size:
+            add(replay, *transition)
+        times.append(time.perf_counter())
+        if len(times) % 101 == 0:
+            raise StopIteration
 
-    def resume() -> None:
-        del run.state
-        run.state = atari.State(args)
-        atari.rewind(folder, args, run.state)
-
-    phases: dict[str, Callable[[], object]] = {
-        "Train, and fill the replay": fill,
-        "Save": lambda: atari.save_checkpoint(folder, args, run.state),
-        "Resume": resume,
-        "Train 200 steps, and evaluate": partial(run, 200),
-        "Save over the first": lambda: atari.save_checkpoint(folder, args, run.state),
-    }
     threading.Thread(target=watch, daemon=True).start()
-    rows: list[list[object]] = []
-    for name, phase in phases.items():
-        start, first = time.perf_counter(), len(readings) - 1
-        phase()
-        rows.append(
-            [name, f"{time.perf_counter() - start:.0f}", f"{max(readings[first:]) / 1e9:.2f}"]
-        )
-    table(["Phase", "Seconds", "Peak anonymous memory, GB"], rows)
-    print(f"checkpoint.pt: {(folder / 'checkpoint.pt').stat().st_size / 1e9:.2f} GB")
+    args = atari.Args(device="cpu", buffer_size=buffer_size, resume=True, eval_frequency=0)
+    args = replace(args, max_episode_steps=100, checkpoint_frequency=100)
+    with tempfile.TemporaryDirectory() as folder, patch.object(atari.Replay, "add", filling):
+        for _ in range(2):
+            gc.collect()
+            start = time.perf_counter()
+            with suppress(StopIteration):
+                atari.train(replace(args, run_dir=folder))
+        size = Path(folder, "checkpoint.pt").stat().st_size
+    seconds = [times[100] - times[99], times[101] - start, times[201] - times[200]]
+    table(
+        ["Save, s", "Resume, s", "Save again, s", "Peak anonymous memory, GB", "File, GB"],
+        [[*(f"{s:.0f}" for s in seconds), f"{max(readings) / 1e9:.2f}", f"{size / 1e9:.2f}"]],
+    )
 
 
 def replay(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
-    """Anonymous memory and disk that a step takes in a DrQ-v2 replay that has wrapped."""
+    """Anonymous memory that a step takes in a DrQ-v2 replay that has wrapped."""
     rows: list[list[object]] = []
     for size in sizes:
-        run = Run(drq.Args(device="cpu", buffer_size=size, eval_frequency=0))
-        run(1)
-        game, folder, before = run.state.game, Path(run.folder.name), anonymous_bytes()
+        ring = drq.Replay(drq.resolve(drq.Args(buffer_size=size)), drq.Game.frame_shape, 6)
+        frame, before = np.ones(drq.Game.frame_shape, np.uint8), anonymous_bytes()
         for _ in range(2 * size):
-            run.state.replay.add(np.zeros(game.action_dim), 0, game.obs[-1], False)
-        used = anonymous_bytes() - before
-        torch.save(run.state.replay.state_dict(), folder / "replay.pt")
-        disk = (folder / "replay.pt").stat().st_size
-        rows.append([f"{size:,}", f"{used / size / 1e3:.1f}", f"{disk / size / 1e3:.1f}"])
-    table(["Replay size", "Memory, kB per step", "Disk, kB per step"], rows)
+            ring.add(np.zeros(6), 0, frame, False)
+        rows.append([f"{size:,}", f"{(anonymous_bytes() - before) / size / 1e3:.1f}"])
+    table(["Replay size", "kB per step"], rows)
 
 
 def evaluation(folders: list[Path], /) -> None:

@@ -1,11 +1,10 @@
-"""What speed.py compares against: ONI as one would first write it, and Stable-Baselines3's DQN."""
+"""The benchmark's contenders: ONI as one would first write it, and Stable-Baselines3's DQN."""
 
 import copy
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
-import minatar.gym
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -106,7 +105,7 @@ def make_peer(args: dqn.Args | atari.Args) -> DQN:
         network = {"features_extractor_kwargs": {"features_dim": args.hidden_dim}}
         args = replace(args, buffer_size=10_000)  # it stores a frame eight times: 56 GB for 10^6
     else:
-        env = minatar.gym.BaseEnv(dqn.GAMES[args.env_id.removeprefix("MinAtar/")[:-3]])
+        env = dqn.Game(args, args.seed).env
         env = gym.wrappers.DtypeObservation(env, np.uint8)
         env, policy = gym.wrappers.FrameStackObservation(env, args.history_length), "MlpPolicy"
         network = {

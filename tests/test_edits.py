@@ -1,0 +1,168 @@
+"""Edits that researchers make: each is made to a copy of a script, which then trains."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, assert_same_run, contents, curves, edited, load, short, weights
+from torch.testing import assert_close
+
+import dqn_oni_minatar as dqn
+import drqv2_oni_dmc as drq
+
+
+def documented(heading):
+    """The edits of a diff in docs/editing.md."""
+    page = (ROOT / "docs/editing.md").read_text("utf-8").split(f"## {heading}\n")[1]
+    hunks = re.search(r"```diff\n(.*?)```", page, re.S)[1].split("@@\n")
+    return [
+        ["".join(x[1:] for x in hunk.splitlines(True) if x[0] != sign) for sign in "+-"]
+        for hunk in hunks
+    ]
+
+
+def after(line, added):
+    return line + "\n", f"{line}\n{added}\n"
+
+
+def in_the_network(added):
+    return after("            oni.apply_oni(self, args.oni_layers, args.oni_iterations)", added)
+
+
+def wrapper(call):
+    line = "        height, width, channels ="
+    return line, f"        self.env = gym.wrappers.{call}\n{line}"
+
+
+def assert_safe(script, first=333, last=520, **settings):
+    """Neither evaluation nor a stop changes the training, and the edit did change it."""
+    settings = {"total_timesteps": last, "resume": True, "eval_frequency": 0} | settings
+    whole = script.train(short("whole", script, checkpoint_frequency=0, **settings))
+    for steps in (first, last):
+        changes = {"total_timesteps": steps, "eval_frequency": first // 2}
+        script.train(short("parts", script, **settings | changes))
+    assert_close(weights("parts"), weights(whole), atol=0, rtol=0)
+    assert curves("parts")["charts/episodic_return"] == curves(whole)["charts/episodic_return"]
+    return whole
+
+
+def test_double_dqn_values_the_online_networks_action():
+    script = edited(*documented("Double DQN"))
+    agent = script.Agent(script.Args(device="cpu", double=True, gamma=0.5), (4, 10, 10), 3)
+    for network, q in (agent.online, [0, 0, 1.0]), (agent.target, [8, 0, 6.0]):
+        network.output.weight.data.zero_()
+        network.output.bias.data = torch.tensor(q)
+    obs = np.zeros((1, 4, 4, 10, 10), np.uint8)
+    loss, _ = agent.loss((obs, np.array([0]), np.float32([1]), obs, np.array([False])))
+    assert loss.item() == (1 + 0.5 * 6) ** 2
+    assert_safe(script, double=True)
+
+
+def test_a_new_flag_resumes_an_older_run_at_its_default_only(unfinished, reference):
+    script = edited(*documented("Double DQN"))
+    with pytest.raises(SystemExit, match="--double was False, not True"):
+        script.train(short(unfinished, script, resume=True, double=True))
+    assert_same_run(script.train(short(unfinished, script, resume=True)), reference)
+
+
+def test_a_script_that_lacks_a_stored_flag_refuses_the_run():
+    script = edited(*documented("Double DQN"))
+    before = contents(script.train(short("run", script, double=True, total_timesteps=5)))
+    with pytest.raises(SystemExit, match="--double was True"):
+        dqn.train(short("run", resume=True))
+    assert contents("run") == before
+
+
+def test_a_renamed_copy_is_recorded_and_never_takes_the_originals_run():
+    script, settings = edited(*documented("A soft target")), {"total_timesteps": 5, "resume": True}
+    folders = [each.train(short(None, each, **settings)) for each in (dqn, script)]
+    original, copy = (json.loads((folder / "args.json").read_text()) for folder in folders)
+    assert copy["script"] == "mine.py" and copy["digest"] != original["digest"]
+    assert folders[1].name.startswith("mine__Asterix-v0")
+
+
+def test_a_path_is_a_flag_like_any_other():
+    script = edited(after("    # DQN", '    notes: Path = Path("a/b")'))
+    assert script.parse_flags(["--notes", "c"]).notes == Path("c")
+    assert load(assert_safe(script) / "model.pt")["args"]["notes"] == str(Path("a/b"))
+
+
+def test_a_soft_target_trains_as_it_does_with_no_reuse():
+    soft, settings = documented("A soft target"), {"target_network_frequency": 4}
+    held = assert_safe(edited(*soft), **settings)
+    script = edited(
+        *soft, ("        oni.hold(self.target)\n", ""), ("oni.hold(self.online)", "pass")
+    )
+    fresh = script.train(short("fresh", script, total_timesteps=520, **settings))
+    assert_close(weights(held), weights(fresh), atol=0, rtol=0)
+
+
+HIDDEN = "return self.hidden(x).relu()"
+COUNTERS = """        self.updates = 0
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)"""
+COUNTED = """        self.updates += 1
+        self.schedule.step()
+        if self.updates % 30 == 0:
+            self.online.hidden.reset_parameters()"""
+EDITS = {
+    "spectral": documented("Another normalization"),
+    "older spectral": [in_the_network("        nn.utils.spectral_norm(self.hidden)")],
+    "batch": [
+        in_the_network("        self.norm = nn.BatchNorm1d(args.hidden_dim)"),
+        (HIDDEN, "return self.norm(self.hidden(x)).relu()"),
+    ],
+    "dropout": [(HIDDEN, "return F.dropout(self.hidden(x).relu(), 0.2, self.training)")],
+    "noise in acting": [(".argmax(dim=1).tolist()", ".softmax(1).multinomial(1)[:, 0].tolist()")],
+    "reset and schedule": [
+        after(
+            "        oni.hold(self.target)",
+            COUNTERS,
+        ),
+        after("        self.optimizer.step()", COUNTED),
+    ],
+    "sticky wrapper": [wrapper("StickyAction(self.env, 0.5)")],
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_keeps_a_run_exact(name):
+    whole = assert_safe(edited(*EDITS[name]), oni=False)
+    plain = dqn.train(short("plain", oni=False, total_timesteps=520, eval_frequency=0))
+    assert not weights(whole)["output.weight"].equal(weights(plain)["output.weight"])
+    if name == "batch":  # it has seen each update's batch, and nothing else
+        assert weights(whole)["norm.num_batches_tracked"] == (520 - 100) // 4
+    if name == "spectral":
+        assert curves(whole)["diagnostics/singular_value_max"][-1][1] == pytest.approx(1, abs=0.05)
+
+
+def test_drqs_target_follows_the_buffers_of_a_normalization(renderer):
+    line = "                oni.apply_oni(q, args.oni_layers, args.oni_iterations)"
+    added = "        self.q1.first = nn.Sequential(self.q1.first, nn.BatchNorm1d(args.hidden_dim))"
+    script = edited(
+        after(line, added), ("STATISTICS_BATCH = 256", "STATISTICS_BATCH = 2"), script=drq
+    )
+    assert_safe(script, first=12, last=20)
+    agent = load("parts/checkpoint.pt")["agent"]
+    mean = agent["target"]["q1.first.1.running_mean"]
+    assert mean.any() and mean.equal(agent["online"]["critic.q1.first.1.running_mean"])
+
+
+def test_a_reward_wrapper_changes_what_is_learned():
+    script = edited(wrapper("ClipReward(self.env, 0, 0.5)"))
+    assert_safe(script, env_id="invaders")
+    assert set(load("parts/checkpoint.pt")["replay"]["reward"].tolist()) == {0, 0.5}
+
+
+def test_a_time_limit_wrapper_ends_games_and_bootstraps():
+    whole = assert_safe(edited(wrapper("TimeLimit(self.env, 5)")))
+    assert {length for _, length in curves(whole)["charts/episodic_length"]} == {5}
+    assert not load("parts/checkpoint.pt")["replay"]["terminated"].any()
+
+
+def test_frames_that_are_not_bytes_fail_at_the_first_one():
+    script = edited(wrapper("TransformObservation(self.env, lambda x: 0.5 * x, None)"))
+    with pytest.raises(TypeError, match="uint8"):
+        script.train(short("run", script, total_timesteps=1, eval_frequency=0))
