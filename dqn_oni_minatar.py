@@ -134,8 +134,9 @@ class QNetwork(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(cast(Tensor, layer.bias))
+        positions = nn.ModuleList([*self.convs, self.hidden, self.output])  # only these count
         if args.oni:
-            oni.apply_oni(self, args.oni_layers, args.oni_iterations)
+            oni.apply_oni(positions, args.oni_layers, args.oni_iterations)
 
     def features(self, obs: Tensor) -> Tensor:
         """The penultimate layer's activations, from bytes of batch x history x C x 10 x 10."""
@@ -227,18 +228,15 @@ class Agent:
 class Replay:
     """A ring that stores each frame once, with the action and reward that led to it."""
 
-    def __init__(self, size: int, frame_shape: tuple[int, ...], history_length: int) -> None:
-        self.history_length = history_length
+    def __init__(self, args: Args, frame_shape: tuple[int, ...]) -> None:
+        self.size, self.history_length = args.buffer_size, args.history_length
+        slots = capacity(args)
         self.count = 0  # frames ever added; frame i is in slot i % size
-        self.frame = np.zeros((size, *frame_shape), np.uint8)
-        self.age = np.zeros(size, np.int64)  # steps from the start of the game to this frame
-        self.action = np.zeros(size, np.int64)
-        self.reward = np.zeros(size, np.float32)
-        self.terminated = np.zeros(size, bool)
-
-    @property
-    def size(self) -> int:
-        return len(self.frame)
+        self.frame = np.zeros((slots, *frame_shape), np.uint8)
+        self.age = np.zeros(slots, np.int64)  # steps from the start of the game to this frame
+        self.action = np.zeros(slots, np.int64)
+        self.reward = np.zeros(slots, np.float32)
+        self.terminated = np.zeros(slots, bool)
 
     def add_first(self, frame: np.ndarray) -> None:
         i = self.count % self.size
@@ -265,7 +263,7 @@ class Replay:
 
 
 def capacity(args: Args) -> int:
-    """The replay's size, but no more than the run can fill: a step adds two frames at most."""
+    """The slots that the run can reach: with a reset, a step adds two frames."""
     return min(args.buffer_size, 2 * args.total_timesteps)
 
 
@@ -387,9 +385,10 @@ def train(args: Args) -> Path:
     torch.manual_seed(args.seed)  # the initial weights
     rng = np.random.default_rng(args.seed)  # exploration and sampling
     agent = Agent(args, game.frame_shape, game.num_actions)
-    replay = Replay(capacity(args), game.frame_shape, args.history_length)
+    replay = Replay(args, game.frame_shape)
 
-    with Run(args, rng, game, agent, replay).open() as run:  # it saves and restores these four
+    # The run saves these between games, and restores them on --resume.
+    with Run(args, lambda: dict(rng=rng, game=game, agent=agent, replay=replay)).open() as run:
         for step in run.steps():
             if game.over:
                 game.reset()
@@ -438,19 +437,22 @@ import textwrap
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from datetime import datetime
 from fractions import Fraction
 from importlib.metadata import version
 from importlib.util import find_spec
+from inspect import isroutine
 from typing import get_type_hints
 
 import filelock
 import psutil
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.serialization import get_unsafe_globals_in_checkpoint
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -491,6 +493,9 @@ def remarks(args: Args) -> list[str]:
 
 FORMAT_VERSION = 2  # of args.json, checkpoint.pt and model.pt
 MAY_CHANGE = "run_dir|resume|device|threads|track|total_timesteps|(checkpoint|capture|eval)_.*"
+# What an edit adds to a checkpoint may hold NumPy's arrays and numbers. These are what builds them.
+NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0]]
+torch.serialization.add_safe_globals(NUMPY + [type(np.dtype(x)) for x in "?bBhHiIlLqQefd"])
 
 
 def flag(name: str) -> str:
@@ -636,6 +641,8 @@ def write(path: Path, args: Args, **content: Any) -> None:
                 torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
+        if path.suffix == ".pt" and (unsafe := get_unsafe_globals_in_checkpoint(partial)):
+            sys.exit(f"{path.name} cannot hold {', '.join(unsafe)}: see docs/editing.md")
         partial.replace(path)
     except RuntimeError as error:  # torch.save hides a full disk, or Ctrl-C, behind its own error
         raise error.__context__ or error from None
@@ -643,14 +650,54 @@ def write(path: Path, args: Args, **content: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
+def state_of(x: Any) -> Any:
+    """All that can change in `x`, with whatever an edit has added."""
+    if hasattr(x, "state_dict"):
+        return x.state_dict()
+    if isinstance(x, np.random.Generator):
+        return x.bit_generator.state
+    if isinstance(x, list | deque):
+        return [state_of(item) for item in x]
+    if not isinstance(x, dict) and (isinstance(x, Tensor) or not hasattr(x, "__dict__")):
+        return x
+    state = {}
+    for name, y in (x if isinstance(x, dict) else vars(x)).items():
+        if isinstance(x, Replay) and isinstance(y, np.ndarray) and y.shape[:1] == x.age.shape:
+            state[name] = torch.from_numpy(y[: x.count])  # the slots that are filled, with no copy
+        elif not isinstance(y, Args | str | Path | torch.device) and not isroutine(y):
+            state[name] = state_of(y)
+    return state
+
+
+def restore(x: Any, state: Any) -> Any:
+    """`x`, put back as `state_of` found it: in place, where others may refer to it."""
+    if hasattr(x, "load_state_dict"):
+        x.load_state_dict(copy.deepcopy(state))  # or Adam would keep the file mapped
+    elif isinstance(x, np.random.Generator):
+        x.bit_generator.state = state
+    elif isinstance(x, list | deque):
+        items = [restore(x[i] if i < len(x) else None, y) for i, y in enumerate(state)]
+        x.clear()
+        x.extend(items)
+    elif isinstance(x, np.ndarray) and isinstance(state, Tensor):
+        x[: len(state)] = state.numpy()
+    elif isinstance(x, Tensor):
+        x.data = state.to(x.device, copy=True)
+    elif isinstance(x, dict) or hasattr(x, "__dict__"):
+        members = x if isinstance(x, dict) else vars(x)
+        members.update({name: restore(members.get(name), y) for name, y in state.items()})
+    else:
+        return copy.deepcopy(state)
+    return x
+
+
 class Run:
     """A run's folder: its settings, its curves, and checkpoints of all that the rest depends on."""
 
-    def __init__(
-        self, args: Args, rng: np.random.Generator, game: Game, agent: Agent, replay: Replay
-    ) -> None:
-        self.args, self.rng, self.game, self.agent, self.replay = args, rng, game, agent, replay
+    def __init__(self, args: Args, parts: Callable[[], dict[str, Any]]) -> None:
+        self.args, self.parts = args, parts  # a function, so that the loop may replace a part
         self.folder, self.step = Path(str(args.run_dir)), 0
+        self.digest = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()[:12]
 
     @contextmanager
     def open(self) -> Iterator["Run"]:
@@ -665,7 +712,7 @@ class Run:
                     self.start()
                 yield self
                 if not finished:
-                    self.save("model.pt", weights=self.agent.online.cpu().state_dict())
+                    self.save("model.pt", weights=self.parts()["agent"].online.cpu().state_dict())
         except filelock.Timeout:
             sys.exit(f"{folder} is in use by a live run. If you are sure of none, remove {lock}")
         except OSError as error:
@@ -680,8 +727,13 @@ class Run:
         if any(any(folder.glob(x)) for x in ("args.json", "checkpoint.pt", "model.pt", "events.*")):
             if not self.args.resume:
                 sys.exit(f"{folder} holds a run: add --resume, or choose another --run-dir")
-            if changed := conflicts(self.args, read(folder / "args.json")):
+            if changed := conflicts(self.args, stored := read(folder / "args.json")):
                 sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
+            texts = stored.get("digest", self.digest)
+            if not texts.endswith(self.digest):
+                print("The script has changed since this run began; the points it has logged stay")
+                texts += f"+{self.digest}"
+            self.digest = texts
         return model.exists() and read(model)["step"] >= self.args.total_timesteps
 
     def start(self) -> None:
@@ -690,11 +742,10 @@ class Run:
             self.load(read(folder / "checkpoint.pt"))
         elif args.resume:
             print("No checkpoint has these settings, so the run starts from the beginning")
-        script, versions = Path(__file__), {name: version(name) for name in LIBRARIES}
-        digest = hashlib.sha256(script.read_text("utf-8").encode()).hexdigest()[:12]
-        write(folder / "args.json", args, versions=versions, script=script.name, digest=digest)
+        about = {"script": Path(__file__).name, "digest": self.digest, "defaults": settings(Args())}
+        write(folder / "args.json", args, versions={x: version(x) for x in LIBRARIES}, **about)
 
-        size = tqdm.format_sizeof(capacity(args) * math.prod(self.game.frame_shape), "B")
+        size = tqdm.format_sizeof(self.parts()["replay"].frame.nbytes, "B")
         print(f"{variant(args)} on {args.env_id}, seed {args.seed}", *remarks(args), sep="\n")
         print(f"Device {args.device}, threads {args.threads}", end=". ")
         print(f"The replay needs up to {size} of memory, and a checkpoint twice that of disk")
@@ -718,15 +769,13 @@ class Run:
         self.began = first, time.perf_counter()
         left = range(first + 1, total + 1)
         for step in tqdm(left, initial=first, total=total, disable=None, smoothing=0):
-            if self.game.over:  # for dropout and the like; so a checkpoint needs no torch generator
+            if self.parts()["game"].over:  # so a checkpoint need not hold torch's generators
                 torch.manual_seed(hash((self.args.seed, step)))
             self.step = step
             yield step
-            if self.game.over and period and step % period < self.game.length:
+            if (game := self.parts()["game"]).over and period and step % period < game.length:
                 self.writer.flush()
-                state = {"agent": self.state_of(self.agent), "replay": self.state_of(self.replay)}
-                state |= {"game": self.game.state_dict(), "rng": dict(self.rng.bit_generator.state)}
-                self.save("checkpoint.pt", **state)
+                self.save("checkpoint.pt", **state_of(self.parts()))
 
     def every(self, period: int) -> bool:
         """Whether this step is a multiple of `period`, or the last. A period of 0 is never."""
@@ -738,12 +787,13 @@ class Run:
     @contextmanager
     def aside(self, stream: int) -> Iterator[tuple[Agent, np.random.Generator]]:
         """A copy of the agent, and a generator. Nothing done with them changes training."""
-        layers = [*self.agent.online.modules(), *self.agent.target.modules()]
-        kept = [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
-        memo = {id(x): x.detach() for x in kept}  # nn.utils.spectral_norm keeps one with a graph
+        agent = self.parts()["agent"]
+        owners = [agent, *agent.online.modules(), *agent.target.modules()]
+        kept = [x for owner in owners for x in vars(owner).values() if isinstance(x, Tensor)]
+        memo = {id(x): x.detach().clone() for x in kept if not x.is_leaf}  # or deepcopy refuses
         with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
             rng = np.random.default_rng([self.args.seed, self.step, stream])
-            yield copy.deepcopy(self.agent, memo), rng
+            yield copy.deepcopy(agent, memo), rng
 
     def log(self, values: dict[str, float]) -> None:
         """Curves only grow: steps that are run again after a resume are not logged again."""
@@ -762,44 +812,23 @@ class Run:
             film[0].save(path, save_all=True, append_images=film[1:], duration=VIDEO_MS, loop=0)
 
     def save(self, name: str, **content: Any) -> None:
-        if not nn.utils.get_total_norm(self.agent.online.parameters()).isfinite():
+        if not nn.utils.get_total_norm(self.parts()["agent"].online.parameters()).isfinite():
             sys.exit(f"The weights are not finite at step {self.step:,}: training has diverged")
         write(self.folder / name, self.args, step=self.step, **content)
-
-    def state_of(self, part: Agent | Replay) -> dict[str, Any]:
-        """Its networks, optimizers, arrays and numbers, with any that an edit has added."""
-        state, ring = {}, self.replay
-        for name, x in vars(part).items():
-            if hasattr(x, "state_dict"):
-                state[name] = x.state_dict()
-            elif isinstance(x, np.ndarray):  # of the replay, only the slots that are filled
-                state[name] = torch.from_numpy(x[: ring.count] if len(x) == ring.size else x)
-            elif isinstance(x, int | float | np.generic | Tensor):
-                state[name] = x.item() if isinstance(x, np.generic) else x
-        return state
 
     def load(self, saved: dict[str, Any]) -> None:
         if changed := conflicts(self.args, saved):
             sys.exit(f"Cannot resume from {self.folder / 'checkpoint.pt'}: {'; '.join(changed)}")
         if saved["step"] > self.args.total_timesteps:
             sys.exit(f"--total-timesteps must be at least {saved['step']:,}, where the run has got")
-        self.step, self.rng.bit_generator.state = saved["step"], saved["rng"]
-        self.game.load_state_dict(saved["game"])
-        for part, state in (self.agent, saved["agent"]), (self.replay, saved["replay"]):
-            for name, value in state.items():
-                if hasattr(x := getattr(part, name, value), "load_state_dict"):
-                    x.load_state_dict(copy.deepcopy(value))  # or Adam would keep the file mapped
-                elif isinstance(x, np.ndarray):
-                    x[: len(value)] = value.numpy()
-                elif isinstance(x, Tensor):
-                    x.data = value.to(x.device, copy=True)
-                else:
-                    setattr(part, name, value)
+        self.step = saved["step"]
+        restore(self.parts(), {name: saved[name] for name in self.parts() if name in saved})
 
 
 def main() -> None:
     cast(Any, sys.stdout).reconfigure(line_buffering=True, errors="backslashreplace")
-    threading.excepthook = lambda _: None  # the log's thread hands its errors to `train` as well
+    hook = threading.excepthook  # the log's thread hands a full disk to `train` as well
+    threading.excepthook = lambda x: isinstance(x.exc_value, OSError) or hook(x)
     train(parse_flags())
 
 

@@ -67,16 +67,17 @@ def _newton_backward(dB_T: Tensor, dZ_direct: Tensor, saved: Saved) -> Tensor:
     norm, Z, S, *B = saved
     T = len(B) - 1
     dB, AA_dB = {T: dB_T}, {}
-    for t in range(T, 1, -1):  # line 2, but for t = 1: nothing uses dL/dB_0
+    for t in range(T, 1, -1):  # lines 2 to 4; t = 1 would give dL/dB_0, which nothing uses
         A = B[t - 1].T  # it commutes with Sᵀ, so the three terms can share their last factor
         AA = A @ A
         AA_dB[t] = AA @ dB[t]
         dB[t - 1] = 1.5 * dB[t] - 0.5 * (dB[t] @ AA + AA_dB[t] + A @ dB[t] @ A) @ S.T  # line 3
-    terms = [dB[t] if t == 1 else B[t - 1].T @ AA_dB[t] for t in range(1, T + 1)]  # B_0 = I
-    dS = -0.5 * sum(terms, torch.zeros_like(S))  # line 5
-    dS_sym = dS + dS.T  # line 6 is dZ = dZ_direct + dS_sym Z; the next line does its product too
-    trace = dZ_direct.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()  # tr[dZᵀ Z]
-    dVc = torch.addmm(dZ_direct, dS_sym - trace * S, Z).div_(norm)  # line 7: (dZ - trace S Z)/norm
+    A3_dB = [dB[t] if t == 1 else B[t - 1].T @ AA_dB[t] for t in range(1, T + 1)]  # B_0 = I
+    dS = -0.5 * sum(A3_dB, torch.zeros_like(S))  # line 5
+    dS_sym = dS + dS.T  # line 6: dZ = dZ_direct + dS_sym Z, whose product waits for line 7's
+    # Line 7 is (dZ - tr[dZᵀ Z] S Z) / norm. In the trace, tr[(dS_sym Z)ᵀ Z] = tr[dS_symᵀ S].
+    trace = dZ_direct.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()
+    dVc = torch.addmm(dZ_direct, dS_sym - trace * S, Z).div_(norm)  # line 7
     return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8
 
 

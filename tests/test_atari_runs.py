@@ -93,7 +93,7 @@ def test_the_other_scripts_run_is_refused(atari_reference, reference):
 
 
 def test_a_million_frames_take_7_1_gb():
-    arrays = vars(atari.Replay(1000, atari.Game.frame_shape, 4)).values()
+    arrays = vars(atari.Replay(atari.Args(buffer_size=1000), atari.Game.frame_shape)).values()
     assert 84 * 84 * 10**3 < sum(getattr(x, "nbytes", 0) for x in arrays) < 7.1e6
 
 

@@ -29,7 +29,9 @@ def after(line, added):
 
 
 def in_the_network(added):
-    return after("            oni.apply_oni(self, args.oni_layers, args.oni_iterations)", added)
+    return after(
+        "            oni.apply_oni(positions, args.oni_layers, args.oni_iterations)", added
+    )
 
 
 def wrapper(call):
@@ -107,6 +109,13 @@ COUNTED = """        self.updates += 1
         self.schedule.step()
         if self.updates % 30 == 0:
             self.online.hidden.reset_parameters()"""
+HELPERS = """        self.tree, self.recent, self.own = Tree(), deque(maxlen=3), default_rng(0)
+        self.more = {"bias": torch.optim.SGD([self.online.output.bias], 0.01, momentum=0.9)}"""
+HELPED = """        self.more["bias"].step()
+        self.last_loss = loss
+        self.recent.append((self.own.random(2), np.float32(loss.item())))
+        self.tree.total = self.recent[0][0] + (0 if self.tree.total is None else self.tree.total)
+        self.optimizer.param_groups[0]["lr"] = 1e-3 * np.cos(self.tree.total.sum()) ** 2"""
 EDITS = {
     "spectral": documented("Another normalization"),
     "older spectral": [in_the_network("        nn.utils.spectral_norm(self.hidden)")],
@@ -122,6 +131,20 @@ EDITS = {
             COUNTERS,
         ),
         after("        self.optimizer.step()", COUNTED),
+    ],
+    "new agent": [
+        after(
+            "                agent.update_target()",
+            "            if step == 170:\n                agent = Agent(args, game.frame_shape, 6)",
+        )
+    ],
+    "helpers": [
+        (
+            "class Agent:",
+            "from numpy.random import default_rng\nclass Tree:\n    total = None\n\n\nclass Agent:",
+        ),
+        after("        oni.hold(self.target)", HELPERS),
+        after("        self.optimizer.step()", HELPED),
     ],
     "sticky wrapper": [wrapper("StickyAction(self.env, 0.5)")],
 }
@@ -139,8 +162,8 @@ def test_an_edit_keeps_a_run_exact(name):
 
 
 def test_drqs_target_follows_the_buffers_of_a_normalization(renderer):
-    line = "                oni.apply_oni(q, args.oni_layers, args.oni_iterations)"
-    added = "        self.q1.first = nn.Sequential(self.q1.first, nn.BatchNorm1d(args.hidden_dim))"
+    line = "                oni.apply_oni(positions, args.oni_layers, args.oni_iterations)"
+    added = "            q.first = nn.Sequential(q.first, nn.BatchNorm1d(args.hidden_dim))"
     script = edited(
         after(line, added), ("STATISTICS_BATCH = 256", "STATISTICS_BATCH = 2"), script=drq
     )
@@ -148,6 +171,67 @@ def test_drqs_target_follows_the_buffers_of_a_normalization(renderer):
     agent = load("parts/checkpoint.pt")["agent"]
     mean = agent["target"]["q1.first.1.running_mean"]
     assert mean.any() and mean.equal(agent["online"]["critic.q1.first.1.running_mean"])
+
+
+def test_a_module_added_to_drqs_networks_is_trained(renderer):
+    added = after(
+        "        self.critic = Critic(args, action_dim)",
+        "        self.norm = nn.LayerNorm(ENCODED)",
+    )
+    used = (
+        "q1, q2 = self.online.critic(encoded,",
+        "q1, q2 = self.online.critic(self.online.norm(encoded),",
+    )
+    script = edited(added, used, ("STATISTICS_BATCH = 256", "STATISTICS_BATCH = 2"), script=drq)
+    assert weights(script.train(short(None, script, total_timesteps=8, eval_frequency=0)))[
+        "norm.bias"
+    ].any()
+
+
+def test_a_second_head_does_not_move_oni():
+    head = after(
+        "        self.output = nn.Linear(args.hidden_dim, num_actions)  # position -1",
+        "        self.value = nn.Linear(args.hidden_dim, 1)",
+    )
+    script = edited(head)
+    found = weights(script.train(short(None, script, total_timesteps=1, eval_frequency=0)))
+    assert [name for name in found if "oni" in name] == ["hidden.oni_T1"]
+
+
+def test_a_sum_tree_keeps_its_leaves_when_a_short_run_is_extended():
+    made = after(
+        "        self.terminated = np.zeros(slots, bool)",
+        "        self.tree = np.zeros(2 * self.size)",
+    )
+    used = after(
+        "        self.frame[i], self.age[i] = frame, 0", "        self.tree[self.size + i] = 1"
+    )
+    assert_safe(script := edited(made, used), buffer_size=5_000)
+    replay = script.read(Path("parts/checkpoint.pt"))["replay"]
+    assert (
+        np.flatnonzero(replay["tree"]).tolist()
+        == (5_000 + np.flatnonzero(replay["age"] == 0)).tolist()
+    )
+
+
+def test_what_a_checkpoint_cannot_hold_is_named_and_spoils_none(finished):
+    script = edited(
+        after("        self.optimizer.step()", "        self.odd = np.random.RandomState(0)")
+    )
+    good = contents(finished)["checkpoint.pt"]
+    with pytest.raises(SystemExit, match="cannot hold .*numpy.random"):
+        script.train(short(finished, script, resume=True, total_timesteps=1500))
+    assert contents(finished)["checkpoint.pt"] == good
+
+
+def test_a_run_records_each_text_that_has_trained_it(finished, capsys):
+    script = edited(*documented("A soft target"))
+    first = json.loads((finished / "args.json").read_text())["digest"]
+    for steps in (1240, 1250):
+        script.train(short(finished, script, resume=True, total_timesteps=steps))
+    texts = json.loads((finished / "args.json").read_text())["digest"].split("+")
+    assert len(texts) == 2 and texts[0] == first
+    assert capsys.readouterr().out.count("script has changed") == 1
 
 
 def test_a_reward_wrapper_changes_what_is_learned():

@@ -45,6 +45,13 @@ def test_the_replay_needs_memory_only_for_the_steps_of_the_run(script, monkeypat
     assert load(script.train(short(None, script, total_timesteps=2, **settings)) / "model.pt")
 
 
+def test_an_easy_task_fits_in_16_gb(renderer, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16e9))
+    monkeypatch.setattr(drq, "Agent", lambda *_: sys.exit("accepted"))
+    with pytest.raises(SystemExit, match="accepted"):
+        drq.train(drq.Args("cartpole-balance"))
+
+
 def test_a_gpu_whose_driver_is_too_old_leaves_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

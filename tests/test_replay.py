@@ -21,7 +21,8 @@ import dqn_oni_minatar as dqn
 @example(history=4, spare=2, games=[(1, True), (2, False), (3, True)] * 3)
 def test_samples_equal_a_naive_list(history, spare, games):
     size, rng = history + spare, np.random.default_rng(0)
-    replay, naive, frame = dqn.Replay(size, (1,), history), {}, 0  # a frame holds its own number
+    args = dqn.Args(buffer_size=size, history_length=history)
+    replay, naive, frame = dqn.Replay(args, (1,)), {}, 0  # a frame holds its own number
     for length, terminates in games:
         frame += 1
         obs = bytes([frame] * history)
@@ -37,7 +38,7 @@ def test_samples_equal_a_naive_list(history, spare, games):
 
 
 def test_sampling_is_uniform():
-    replay = dqn.Replay(12, (1,), 2)
+    replay = dqn.Replay(dqn.Args(buffer_size=12, history_length=2), (1,))
     for number, length in enumerate([5, 1, 1, 2, 4]):
         replay.add_first(np.uint8([0]))
         for t in range(length):

@@ -90,7 +90,7 @@ class Trainer:
             self.replay = script.Replay(args, game.frame_shape, game.action_dim)
         else:
             self.agent = script.Agent(args, game.frame_shape, game.num_actions)
-            self.replay = script.Replay(args.buffer_size, game.frame_shape, args.history_length)
+            self.replay = script.Replay(args, game.frame_shape)
         self.act(40)
 
     def act(self, steps: int) -> None:
