@@ -1,91 +1,83 @@
-"""The paper's Figures 3 to 11, and two of ours, from a table of curves."""
+"""Figures: every variant of a game; and the paper's Figures 3 to 11, with some of ours."""
 
-import shlex
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy import stats
 
-from experiments import curves, grid
+from experiments import compare, grid
 from experiments.grid import ASTERIX, ATARI, EACH_T, MINATAR, ONI, PLACES, PLAIN, SEAQUEST, SWEEP
+from experiments.runs import Run, group
+from experiments.variants import Variant, describe, full_length, normalized, title
 
-COLOURS = ["tab:red", "tab:orange", "tab:green", "tab:purple", "tab:brown"]  # of the ONI agents
-MARKS = [("-", ""), ("--", "o"), (":", "s"), ("-.", "^"), ("--", "x"), (":", "D"), ("-.", "v")]
+COLOURS = [f"C{i}" for i in (0, 3, 1, 2, 4, 5, 6, 9, 8, 7)]  # blue and red first, as in the paper
 RANGE = "Lines are means over seeds, and bands span the lowest to the highest seed."
-Lines = Iterator[tuple[pd.DataFrame, str, dict[str, Any]]]  # a line's rows, label and style
+Line = tuple[list[Run], str, dict[str, Any]]  # its runs, label and style
 
 
 @dataclass
 class Panel:
     title: str
     games: list[str]
-    agents: list[grid.Agent]
-    draw: Callable[[Axes, "Panel", Lines], None]
+    variants: list[Variant]
+    draw: Callable[[Axes, list[Line]], None]
 
 
 def draw_seeds(axes: Axes, seeds: pd.DataFrame, label: str, style: dict[str, Any]) -> None:
-    """A mean only where every seed has a point. Elsewhere each seed is a thin line of its own."""
-    shared = seeds.dropna()
+    """A mean where every seed has a point, and a gap where none has. Elsewhere, each seed."""
+    shared = seeds[seeds.isna().nunique(axis=1) == 1]
+    style = {"marker": "." if len(shared) < 10 else "", **style}
     label = f"{label} ({seeds.shape[1]} seed{'s' * (seeds.shape[1] > 1)})"
-    if len(shared) < 10:  # mark them all: marks spaced along a line would skip a lone point
-        style = style | {"marker": style["marker"] or ".", "markevery": None}
     axes.plot(shared.index, shared.mean(axis=1), label=label, **style)
     band(axes, shared.index, shared.min(axis=1), shared.max(axis=1), style)
-    alone = seeds.index.difference(shared.index)
-    if len(alone):
+    if len(alone := seeds.index.difference(shared.index)):
         rest = seeds.loc[max(shared.index[shared.index < alone.min()], default=alone.min()) :]
-        thin: dict[str, Any] = {"linewidth": 0.6, "marker": ".", "markersize": 2}
-        for _, seed in rest.items():
-            axes.plot(seed.dropna(), **style | thin)
+        axes.plot(rest, **dict[str, Any](style, linewidth=0.6, marker=".", markersize=2))
 
 
 def band(axes: Axes, x: Any, low: Any, high: Any, style: dict[str, Any]) -> None:
     axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def returns(axes: Axes, panel: Panel, lines: Lines) -> None:
-    axes.set_ylabel("Episode return")
-    for rows, label, style in lines:
-        seeds = rows.pivot(index="frames", columns="seed", values="eval_return")
-        draw_seeds(axes, seeds, label, style)
+def curves(axes: Axes, lines: list[Line], column: str = "eval_return", **more: Any) -> None:
+    axes.set(**{"ylabel": "Episode return"} | more)
+    for runs, label, style in lines:
+        if seeds := {run.seed: run.points[column] for run in runs if run.points[column]}:
+            draw_seeds(axes, pd.DataFrame(seeds).sort_index(), label, style)
 
 
-def activations(axes: Axes, panel: Panel, lines: Lines) -> None:
-    axes.set_ylabel("L1 norm")
-    for rows, label, style in lines:
-        for column, name, dashes in [("mean", "mean", "-"), ("var", "variance", "--")]:
-            seeds = rows.pivot(index="frames", columns="seed", values=f"activation_{column}_l1")
-            if not (seeds := seeds.dropna(how="all").dropna(axis=1, how="all")).empty:
-                draw_seeds(axes, seeds, f"{label}: {name}", style | {"linestyle": dashes})
+def activations(axes: Axes, lines: list[Line]) -> None:
+    for column, name, more in [("mean", "mean", {}), ("var", "variance", {"linestyle": ":"})]:
+        named = [(runs, f"{label}: {name}", style | more) for runs, label, style in lines]
+        curves(axes, named, f"activation_{column}_l1", ylabel="L1 norm")
 
 
-def comparable(lines: Lines) -> Iterator[tuple[pd.DataFrame, pd.DataFrame, str, dict[str, Any]]]:
-    """Each line's share of its setup's comparable runs, and all of those."""
-    drawn = list(lines)
-    for rows, label, style in drawn:
-        setup = pd.concat([other for other, _, _ in drawn]).merge(rows[curves.SETUP][:1])
-        setup = curves.comparable(setup)
-        if not (own := setup[setup["agent"].isin(rows["agent"])]).empty:
-            yield own, setup, label, style
+def of_its_source(lines: list[Line], runs: list[Run]) -> list[Run]:
+    return [x for line in lines for x in line[0] if x.variant.source == runs[0].variant.source]
 
 
-def learning_rates(axes: Axes, panel: Panel, lines: Lines) -> None:
-    """Each run's mean over the frames that all the runs of its setup have."""
-    rates = {agent.name: agent.learning_rate for agent in panel.agents}
+def learning_rates(axes: Axes, lines: list[Line]) -> None:
+    """Each run's mean over the frames that all the runs of the sweep have."""
     axes.set(xscale="log", xlabel="Learning rate", ylabel="Average episode return")
-    for rows, setup, label, style in comparable(lines):
-        rows = rows[rows["frames"].isin(curves.at_shared_frames(setup)["frames"])]
-        rows = rows.assign(rate=rows["agent"].map(rates).astype(float))
-        seeds = rows.pivot_table(index="rate", columns="seed", values="eval_return")
-        draw_seeds(axes, seeds, f"{label}, {max(rows['frames'], default=0):,} frames", style)
+    for runs, label, style in lines:
+        frames, seeds = (
+            compare.comparable(of_its_source(lines, runs))[1],
+            pd.DataFrame(index=grid.RATES),
+        )
+        for run in compare.comparable(runs)[0] if frames else []:
+            rate = float(dict(run.part.settings)["learning_rate"])
+            seeds.loc[rate, str(run.seed)] = np.mean([run.returns[x] for x in frames])
+        if not seeds.empty:
+            draw_seeds(axes, seeds, f"{label}, {frames[-1]:,} frames", style)
 
 
 def mean(*games: np.ndarray, axis: int = -1) -> Any:
@@ -103,56 +95,69 @@ def interval(games: list[np.ndarray], statistic: Callable[..., Any]) -> Any:
     return stats.bootstrap(games, statistic, rng=rng, **options).confidence_interval
 
 
-def aggregate(statistic: Callable[..., Any]) -> Callable[[Axes, Panel, Lines], None]:
-    def draw(axes: Axes, panel: Panel, lines: Lines) -> None:
-        """Over the games that all the agents of a setup have, while all of a line's runs last."""
-        axes.set_ylabel("Normalized score, %")
-        for rows, setup, label, style in comparable(lines):
-            agents = setup.groupby("env_id")["agent"].nunique()
-            shared = [game for game in panel.games if agents.get(game) == setup["agent"].nunique()]
-            rows = rows[rows["env_id"].isin(shared)]
-            runs = rows.pivot(index="frames", columns=["env_id", "seed"], values="eval_return")
-            if (runs := runs.dropna()).empty:
-                axes.plot([], [], label=f"{label} (no game or frame in common)", **style)
-                continue
-            games = [curves.normalized(game, runs[game].to_numpy()) for game in shared]
+def aggregate(axes: Axes, lines: list[Line], statistic: Callable[..., Any], of: int) -> None:
+    """Over the games that all the agents have, while all of a line's runs last."""
+    axes.set_ylabel("Normalized score, %")
+    for runs, label, style in lines:
+        agents = group(compare.comparable(of_its_source(lines, runs))[0], lambda run: run.part)
+        runs = [x for x in runs if all(x.game in {y.game for y in own} for own in agents.values())]
+        kept, frames, _ = compare.comparable(runs)
+        if frames:
+            games = [
+                normalized(game, np.array([[run.returns[x] for run in seeds] for x in frames]))
+                for game, seeds in group(kept, lambda run: run.game).items()
+            ]
             counts = sorted({seeds.shape[1] for seeds in games})
             seeds = f"{' or '.join(map(str, counts))} seed{'s' * (counts[-1] > 1)}"
-            label += f" ({len(shared)} of {len(panel.games)} games, {seeds})"
-            style = style | ({"marker": style["marker"] or "."} if len(runs) < 10 else {})
-            axes.plot(runs.index, statistic(*games), label=label, **style)
+            label += f" ({len(games)} of {of} games, {seeds})"
+            axes.plot(
+                frames, statistic(*games), label=label, marker="." * (len(frames) < 10), **style
+            )
             if counts[0] > 1:
-                band(axes, runs.index, *interval(games, statistic), style)  # type: ignore[call-arg]
-
-    return draw
+                band(axes, frames, *interval(games, statistic), style)  # type: ignore[call-arg]
 
 
-def per_game(games: Any, agents: list[grid.Agent]) -> list[Panel]:
-    return [Panel(grid.title(game), [game], agents, returns) for game in games]
+def per_game(games: Any, agents: list[Variant]) -> list[Panel]:
+    return [Panel(title(game), [game], agents, curves) for game in games]
 
 
 def ablation(game: str, placed_at: list[int]) -> list[Panel]:
-    name = grid.title(game)
+    name = title(game)
     places = [
-        Panel(f"{name}: position, at T={T}", [game], [PLAIN, ONI[T], *PLACES[T]], returns)
+        Panel(f"{name}: position, at T={T}", [game], [PLAIN, ONI[T], *PLACES[T]], curves)
         for T in placed_at
     ]
     agents = [PLAIN, *sorted(EACH_T, key=lambda agent: agent is not ONI[placed_at[0]])]
-    return [*places, Panel(f"{name}: T, at position -2", [game], agents, returns)]
+    return [*places, Panel(f"{name}: T, at position -2", [game], agents, curves)]
 
 
 def aggregates(suite: str, games: list[str], T: int) -> list[Panel]:
     return [
-        Panel(f"{suite}: mean", games, [PLAIN, ONI[T]], aggregate(mean)),
         Panel(
-            f"{suite}: interquartile mean", games, [PLAIN, ONI[T]], aggregate(interquartile_mean)
-        ),
+            f"{suite}: {name}",
+            games,
+            [PLAIN, ONI[T]],
+            partial(aggregate, statistic=f, of=len(games)),
+        )
+        for name, f in [("mean", mean), ("interquartile mean", interquartile_mean)]
     ]
 
 
+def spectra(variants: list[Variant]) -> list[Panel]:
+    largest = partial(
+        curves, column="singular_value_max", ylabel="Largest singular value", yscale="log"
+    )
+    rank = partial(curves, column="stable_rank", ylabel="Stable rank")
+    return [Panel("Layer -2's forward weight", [ASTERIX], variants, x) for x in (largest, rank)]
+
+
 SELECTED = ["cartpole-swingup-sparse", "hopper-hop", "quadruped-run", "reach-duplo"]
+AGAINST = [PLAIN, ONI[1], ONI[0], *grid.RIVALS]
 FIGURES = {  # by experiment, then by file name
-    "minatar-ablation": {"figure-3": ablation(ASTERIX, [1, 2])},
+    "minatar-ablation": {
+        "figure-3": ablation(ASTERIX, [1, 2]),
+        "spectra": spectra(grid.EXPERIMENTS["minatar-ablation"].variants),
+    },
     "atari-ablation": {"figure-4": ablation(ATARI[0], [2])},
     "minatar": {
         "figure-5a": aggregates("MinAtar", MINATAR, 1),
@@ -163,74 +168,91 @@ FIGURES = {  # by experiment, then by file name
         "figure-7": per_game(ATARI[:4], [PLAIN, ONI[2]]),
         "figure-8": per_game(ATARI[4:], [PLAIN, ONI[2]]),
     },
-    "humanoid": {"figure-9": per_game(grid.dmc.HARD, [PLAIN, ONI[2]])},
+    "humanoid": {"figure-9": per_game(grid.HUMANOID, [PLAIN, ONI[2]])},
     "dmc": {
         "figure-10": per_game(SELECTED, [PLAIN, ONI[2]]),
-        "dmc": per_game(grid.dmc.MEDIUM, [PLAIN, ONI[2]]),
+        "dmc": per_game(grid.DMC, [PLAIN, ONI[2]]),
     },
     "learning-rate": {
         "figure-11-left": [
-            Panel(grid.title(SEAQUEST), [SEAQUEST], SWEEP[PLAIN] + SWEEP[ONI[1]], learning_rates)
+            Panel(title(SEAQUEST), [SEAQUEST], SWEEP[PLAIN] + SWEEP[ONI[1]], learning_rates)
         ]
     },
     "activations": {
-        "figure-11-right": [Panel(grid.title(SEAQUEST), [SEAQUEST], [PLAIN, ONI[2]], activations)]
+        "figure-11-right": [Panel(title(SEAQUEST), [SEAQUEST], [PLAIN, ONI[2]], activations)]
     },
     "control": {"control": per_game(MINATAR, [PLAIN, ONI[1], ONI[0]])},
+    "rivals": {"rivals": per_game([ASTERIX], AGAINST) + spectra(AGAINST)},
 }
 
 
-def lines_of(table: pd.DataFrame, panel: Panel, setups: dict[Any, tuple[str, Any]]) -> Lines:
-    """The agent gives a line its colour, and the setup its dashes."""
-    colours = cycle(COLOURS)
-    for label in dict.fromkeys(agent.label for agent in panel.agents):
-        colour = "tab:blue" if label == PLAIN.label else next(colours)
-        rows = curves.select(table, panel.games, [a for a in panel.agents if a.label == label])
-        for setup, runs in rows.groupby(curves.SETUP):
-            name, (dashes, marker) = setups[setup]
-            style = {"color": colour, "linestyle": dashes, "marker": marker, "markersize": 4}
-            yield runs, f"{label}, {name}" if name else label, style | {"markevery": 0.1}
-
-
-def draw(table: pd.DataFrame, panels: list[Panel]) -> tuple[Figure, list[str]]:
-    """The figure, and the notes that belong under it."""
+def of_the_paper(runs: list[Run], panels: list[Panel]) -> tuple[Figure | None, list[str]]:
+    """The figure, unless it would be blank, and the notes that belong under it."""
     games = list(dict.fromkeys(game for panel in panels for game in panel.games))
-    agents = list(dict.fromkeys(agent for panel in panels for agent in panel.agents))
-    table = curves.select(table, games, agents)
-    words = {
-        setup: shlex.split(curves.name_setup(setup)) for setup, _ in table.groupby(curves.SETUP)
-    }
-    every = list(words.values())
-    common = [word for word in every[0] if all(word in other for other in every)]
-    setups = {
-        setup: (" ".join(word for word in own if word not in common), mark)
-        for (setup, own), mark in zip(words.items(), cycle(MARKS))
-    }
-    notes = [f"All runs: {' '.join(common)}"] if common else []
-    notes += curves.irregularities(table, games, agents)
+    parts = list(dict.fromkeys(variant for panel in panels for variant in panel.variants))
+    lines: list[list[Line]] = [[] for _ in panels]
+    notes = []
+    for setup, found in grid.cast(runs, games, parts).items():
+        for panel, own in zip(panels, lines, strict=True):  # a colour for each agent
+            for colour, like in zip(
+                COLOURS, group(panel.variants, lambda x: x.label).values(), strict=False
+            ):
+                if mine := [x for x in found if x.game in panel.games and x.part in like]:
+                    label = ", ".join(filter(None, [like[0].label, setup.source]))
+                    own.append(
+                        (mine, label, {"color": colour, "linestyle": "--" if setup.source else "-"})
+                    )
+        short = [x for x in found if 0 < x.end < full_length(x.game) and not x.planned]
+        lengths = " and ".join(f"{end:,}" for end in sorted({x.end for x in short}))
+        missing = len(games) * len(parts) * len({x.seed for x in found}) - len(found)
+        said = [f"All runs: {describe(setup.settings)}"] * bool(setup.settings)
+        said += [f"Short: {lengths} of {full_length(games[0]):,} frames"] * bool(short)
+        said += [f"Missing: {missing} of {missing + len(found)} runs at these seeds"] * bool(
+            missing
+        )
+        notes += [f"{x} (reference)" if setup.source else x for x in said] + compare.remarks(found)
+    return draw(panels, lines, notes), notes
 
-    if panels[0].draw not in (returns, activations):
-        kept = sum(len(curves.comparable(rows)) for _, rows in table.groupby(curves.SETUP))
-        notes += ["Runs that end before their like are left out"] if kept < len(table) else []
 
+def of_a_game(runs: list[Run], named: dict[Variant, str], notes: list[str]) -> Figure | None:
+    """Every variant in its own colour."""
+    cells, game = group(runs, lambda run: run.variant), runs[0].game
+    colours = (
+        COLOURS if len(named) <= 10 else colormaps["turbo"].resampled(len(named))(range(len(named)))
+    )
+    lines: list[Line] = [
+        (cells[x], name, {"color": colour, "linestyle": "--" if x.source else "-"})
+        for (x, name), colour in zip(named.items(), colours, strict=False)
+    ]
+    return draw([Panel(title(game), [game], [], curves)], [lines], notes)
+
+
+def draw(panels: list[Panel], lines: list[list[Line]], notes: list[str]) -> Figure | None:
     columns = 2 if len(panels) == 4 else min(3, len(panels))
-    rows, width = len(panels) // columns, max(6.5, 4.4 * columns)
+    rows, width = len(panels) // columns, max(9, 4.4 * columns)
     spread = RANGE if len(panels[0].games) == 1 else "Bands are 95% stratified bootstrap intervals."
     caption = [x for note in [spread, *notes] for x in textwrap.wrap(note, int(16 * width))]
     caption = caption if len(caption) <= 8 else [*caption[:7], "More in report.md."]
-    figure = Figure((width, 3.5 * rows + 0.15 * len(caption)), layout="constrained")
+    height = max(3.8 * rows, 0.2 * sum(1 + len(label) // 50 for _, label, _ in lines[0]))
+    figure = Figure((width, height + 0.15 * len(caption)), layout="constrained")
     figure.supxlabel("\n".join(caption), x=0.01, ha="left", size=8, color="0.3", parse_math=False)
-    for axes, panel in zip(figure.subplots(rows, columns, squeeze=False).flat, panels, strict=True):
-        axes.set(title=panel.title, xlabel="Frames")
+    for axes, panel, own in zip(
+        figure.subplots(rows, columns, squeeze=False).flat, panels, lines, strict=True
+    ):
+        axes.set_title(panel.title, parse_math=False)
+        axes.set_xlabel("Frames")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
-        panel.draw(axes, panel, lines_of(table, panel, setups))
+        panel.draw(axes, own)
         handles, labels = axes.get_legend_handles_labels()
         if not handles:
             axes.text(0.5, 0.5, "not run", ha="center", transform=axes.transAxes)
-            axes.set(xticks=[], yticks=[])
+            axes.set(yscale="linear", xticks=[], yticks=[])
             continue
-        legend = axes.legend(handles, [textwrap.fill(x, 55) for x in labels], fontsize=7.5)
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(panels) == 1 else {}
+        legend = axes.legend(
+            handles, [textwrap.fill(x, 55) for x in labels], fontsize=7.5, **beside
+        )
         for text in legend.get_texts():
             text.set_parse_math(False)  # a run's name may hold dollar signs
-    return figure, notes
+    return figure if any(axes.lines for axes in figure.axes) else None

@@ -1,150 +1,75 @@
-"""The experiments of the paper's Section 5: which agents play which games."""
+"""The experiments of the paper's Section 5, and two of ours: which variants play which games."""
 
-import hashlib
-import shlex
 import sys
-from dataclasses import asdict, dataclass, replace
-from types import ModuleType
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import dqn_oni_atari as atari
-import dqn_oni_minatar as minatar
-import drqv2_oni_dmc as dmc
-
-
-@dataclass(frozen=True)
-class Agent:
-    """ONI at these positions with T steps; with no position, the plain agent."""
-
-    layers: tuple[int, ...] = ()
-    T: int = 0
-    learning_rate: float | None = None  # set in Figure 11's sweep only
-
-    @property
-    def name(self) -> str:
-        """In folders and CSVs."""
-        name = f"oni{''.join(map(str, self.layers))}_T{self.T}" if self.layers else "plain"
-        return f"{name}_lr{self.learning_rate}" if self.learning_rate else name
-
-    @property
-    def label(self) -> str:
-        """In figures."""
-        return f"ONI[{'&'.join(map(str, self.layers))}], T={self.T}" if self.layers else "Plain"
-
-    @property
-    def flags(self) -> list[str]:
-        oni = ["--oni-layers", *self.layers, "--oni-iterations", self.T]
-        rate = ["--learning-rate", self.learning_rate] if self.learning_rate else []
-        return list(map(str, [*(oni if self.layers else ["--no-oni"]), *rate]))
+from experiments.runs import Run, group
+from experiments.variants import ROOT, SCRIPTS, Variant
 
 
 @dataclass(frozen=True)
 class Experiment:
-    script: ModuleType
+    script: Path
     games: list[str]
-    agents: list[Agent]
+    variants: list[Variant]
 
 
-PLAIN = Agent()
-ONI = {T: Agent((-2,), T) for T in range(6)}
+PLAIN = Variant()
+ONI = {T: Variant(f"oni-2_T{T}") for T in range(6)}
 EACH_T = [ONI[T] for T in range(1, 6)]
-PLACES = {T: [Agent((-3,), T), Agent((-2, -3), T)] for T in (1, 2)}  # other than -2 alone
+PLACES = {T: [Variant(f"oni-3_T{T}"), Variant(f"oni-2-3_T{T}")] for T in (1, 2)}  # not -2 alone
 RATES = [float(f"{1e-5 * 10 ** (i / 3):.5g}") for i in range(8)]  # up to 2.1544e-3
-SWEEP = {agent: [replace(agent, learning_rate=r) for r in RATES] for agent in (PLAIN, ONI[1])}
-
-MINATAR = ASTERIX, INVADERS, SEAQUEST = [
-    minatar.resolve_env_id(game) for game in ("asterix", "invaders", "seaquest")
-]
-ATARI = [
-    atari.resolve_env_id(game)
-    for game in (
-        *("asterix", "battle zone", "boxing", "breakout"),  # Figure 7
-        *("gopher", "name this game", "robotank", "seaquest"),  # Figure 8
-    )
+SWEEP = {x: [x.but(learning_rate=rate) for rate in RATES] for x in (PLAIN, ONI[1])}
+RIVALS = [
+    Variant(title=f"{norm.title()} normalization").but(script="rivals.py", norm=norm)
+    for norm in ("spectral", "weight", "layer")
 ]
 
+MINATAR = [f"MinAtar/{game}-v0" for game in ("Asterix", "SpaceInvaders", "Seaquest")]
+ASTERIX, INVADERS, SEAQUEST = MINATAR
+ATARI = [f"{x}NoFrameskip-v4" for x in ("Asterix", "BattleZone", "Boxing", "Breakout")]  # Figure 7
+ATARI += [f"{x}NoFrameskip-v4" for x in ("Gopher", "NameThisGame", "Robotank", "Seaquest")]  # and 8
+HUMANOID = ["humanoid-stand", "humanoid-walk", "humanoid-run"]
+DMC = ["acrobot-swingup", "cartpole-swingup-sparse", "cheetah-run", "finger-turn-easy"]
+DMC += ["finger-turn-hard", "hopper-hop", "quadruped-run", "quadruped-walk", "reach-duplo"]
+DMC += ["reacher-easy", "reacher-hard", "walker-run"]
+
+minatar, atari, dmc = SCRIPTS
 EXPERIMENTS = {
     "minatar-ablation": Experiment(minatar, [ASTERIX], [PLAIN, *EACH_T, *PLACES[1], *PLACES[2]]),
     "atari-ablation": Experiment(atari, ATARI[:1], [PLAIN, *EACH_T, *PLACES[2]]),
     "minatar": Experiment(minatar, MINATAR, [PLAIN, ONI[1]]),
     "atari": Experiment(atari, ATARI, [PLAIN, ONI[2]]),
-    "humanoid": Experiment(dmc, list(dmc.HARD), [PLAIN, ONI[2]]),
-    "dmc": Experiment(dmc, list(dmc.MEDIUM), [PLAIN, ONI[2]]),
+    "humanoid": Experiment(dmc, HUMANOID, [PLAIN, ONI[2]]),
+    "dmc": Experiment(dmc, DMC, [PLAIN, ONI[2]]),
     "learning-rate": Experiment(minatar, [SEAQUEST], SWEEP[PLAIN] + SWEEP[ONI[1]]),
     "activations": Experiment(minatar, [SEAQUEST], [PLAIN, ONI[2]]),
     "control": Experiment(minatar, MINATAR, [ONI[0]]),  # ours: rescaling alone
+    "rivals": Experiment(ROOT / "experiments/rivals.py", [ASTERIX], RIVALS),  # ours
 }
-SCRIPTS = {game: e.script for e in EXPERIMENTS.values() for game in e.games}
 
 
 def experiment_name(typed: str) -> str:
     name = "-".join(typed.lower().replace("_", " ").split())
     if name not in EXPERIMENTS:
-        sys.exit(f"{typed!r} is no experiment; choose from {', '.join(EXPERIMENTS)}")
+        sys.exit(f"{typed!r} is no experiment or .py file; choose from {', '.join(EXPERIMENTS)}")
     return name
 
 
-def launches(games: list[str], agents: list[Agent]) -> list[str]:
-    """The arguments of launch.py that train these agents on these games, with few other runs."""
-    left, found = set(agents), []
-    fitting = {name: e for name, e in EXPERIMENTS.items() if set(games) <= set(e.games)}
-    while left:
-        name = min(
-            fitting, key=lambda n: (len(left - {*fitting[n].agents}), len(fitting[n].agents))
-        )
-        left -= set(fitting[name].agents)
-        only = [] if games == fitting[name].games else ["--games", *games]
-        found.append(shlex.join([name, *only]))
-    return found
+def cast(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
+    """The runs that play these parts, each named for its part, under their further settings.
 
-
-def defaults(game: str) -> dict[str, Any]:
-    """The paper's settings for a game."""
-    args = SCRIPTS[game].Args(game)
-    by_task = dmc.task_settings(game, args.action_repeat) if SCRIPTS[game] is dmc else {}
-    return asdict(args) | by_task
-
-
-def frames(game: str, steps: int, args: dict[str, Any]) -> int:
-    return steps * args.get("action_repeat", SCRIPTS[game].Args.action_repeat)
-
-
-def full_length(game: str) -> int:
-    """In frames."""
-    return frames(game, defaults(game)["total_timesteps"], {})
-
-
-def identify(args: dict[str, Any]) -> tuple[Agent, dict[str, Any]]:
-    """A run's agent, and where else it departs from the paper, leaving its length aside."""
-    agent = Agent(tuple(args["oni_layers"]), args["oni_iterations"]) if args["oni"] else PLAIN
-    ignored = {"env_id", "seed", "oni", "oni_layers", "oni_iterations", "total_timesteps"}
-    ignored |= {
-        "run_dir",
-        "resume",
-        "device",
-        "threads",
-        "track",
-        "checkpoint_frequency",
-        "capture_video",
-    }
-    if args["env_id"] == SEAQUEST and args["learning_rate"] in RATES and agent in SWEEP:
-        agent = replace(agent, learning_rate=args["learning_rate"])
-        ignored.add("learning_rate")
-    paper = defaults(args["env_id"])
-    return agent, {n: x for n, x in sorted(args.items()) if n not in ignored and x != paper.get(n)}
-
-
-def describe(settings: dict[str, Any]) -> str:
-    """As name=value words. They start with a letter, so no spreadsheet takes them for a formula."""
-    return " ".join(f"{name}={shlex.quote(str(value))}" for name, value in settings.items())
-
-
-def digest(settings: str) -> str:
-    """What stands for them in a folder's name."""
-    return settings and hashlib.sha256(settings.encode()).hexdigest()[:8]
-
-
-def title(game: str) -> str:
-    if game.endswith("NoFrameskip-v4"):
-        return f"Atari {game.removesuffix('NoFrameskip-v4')}"
-    return game.replace("/", " ").removesuffix("-v0")
+    Of each source, those with the further settings that fill most parts: at best, none.
+    """
+    found = []
+    for run in (run for run in runs if run.game in games):
+        for part in parts:
+            further = tuple(x for x in run.variant.settings if x not in part.settings)
+            fits = part.agent == run.variant.agent and {*part.settings} <= {*run.variant.settings}
+            if fits and "script" not in dict(further):
+                found.append((Variant("", further, run.variant.source), replace(run, part=part)))
+    setups = {key: [run for _, run in x] for key, x in group(found, lambda x: x[0]).items()}
+    filled = {key: len({(run.game, run.part) for run in x}) for key, x in setups.items()}
+    ranked = sorted(setups, key=lambda key: (key.source, -filled[key], len(key.settings), key))
+    return {best: setups[best] for best, *_ in group(ranked, lambda key: key.source).values()}

@@ -1,63 +1,55 @@
 """Carry out runs, as processes on this machine or as a Slurm job array."""
 
-import importlib
 import os
-import re
+import runpy
 import shlex
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Generator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-ROOT = Path(__file__).resolve().parent.parent
-THREADS = os.getenv("OMP_NUM_THREADS", "1")
+from experiments.runs import open_stored
+from experiments.variants import ROOT
 
 
 @dataclass
-class Run:
-    script: str
-    flags: list[str]  # with --resume, so that the same command starts, continues or extends it
+class Job:
+    command: list[str]  # a script, with --resume: the same words start, continue or extend the run
+    args: Any  # as the script resolves them, in a form that a node can unpickle
     folder: Path
-    steps: int
     replay_bytes: int  # when it is as full as it will get
     drop_checkpoint: bool
     log: Path
 
-    @property
-    def command(self) -> list[str]:
-        return [sys.executable, str(ROOT / f"{self.script}.py"), *self.flags]
-
     def is_finished(self) -> bool:
         """A longer run counts: it holds this one."""
-        model = self.folder / "model.pt"
-        try:
-            return importlib.import_module(self.script).read(model)["step"] >= self.steps
-        except SystemExit:  # absent, or damaged: then the script says so, in the run's log
-            return False
+        return open_stored(self.folder / "model.pt").get("step", 0) >= self.args.total_timesteps
 
-    def last_step(self) -> int:
-        """That of the last evaluation in the log."""
-        text = self.log.read_text("utf-8", "replace") if self.log.exists() else ""
-        return int(["0", *re.findall(r"^Step ([\d,]+):", text, re.M)][-1].replace(",", ""))
+    def is_live(self) -> bool:
+        """Whether any process is training it, such as one whose launcher was killed."""
+        with suppress(filelock.Timeout), filelock.FileLock(self.folder / ".lock", timeout=0):
+            return False
+        return True
 
     def tidy(self) -> None:
         """A checkpoint goes only if no run, of whatever length, still needs it."""
         if self.drop_checkpoint and self.is_finished():
-            script = importlib.import_module(self.script)
-            planned = script.read(self.folder / "args.json")["args"]["total_timesteps"]
-            if script.read(self.folder / "model.pt")["step"] == planned:
+            planned = open_stored(self.folder / "args.json").get("args", {}).get("total_timesteps")
+            if open_stored(self.folder / "model.pt")["step"] == planned:
                 (self.folder / "checkpoint.pt").unlink(missing_ok=True)
 
     def __call__(self) -> None:
         """A Slurm job. It trains in submitit's process, which must get the signal to requeue."""
-        script = importlib.import_module(self.script)
-        script.train(script.parse_flags(self.flags))
+        sys.argv, sys.path[:0] = self.command, [str(Path(self.command[0]).parent)]
+        runpy.run_path(self.command[0], run_name="__main__")
         self.tidy()
 
     def checkpoint(self) -> Any:
@@ -67,31 +59,28 @@ class Run:
         return DelayedSubmission(self)
 
 
-def locally(runs: list[Run], jobs: int) -> Generator[list[Run], None, None]:
-    """Yields the runs that have just ended, twice a second. Closing it stops those that live."""
-    waiting = list(runs)
-    live: dict[subprocess.Popen[bytes], tuple[Run, filelock.BaseFileLock]] = {}
+def locally(jobs: list[Job], at_once: int, gpus: int) -> Generator[list[Job], None, None]:
+    """Yields the jobs that have just ended, twice a second. Closing it stops those that live."""
+    waiting = list(jobs)
+    live: dict[subprocess.Popen[bytes], tuple[Job, int]] = {}
+    path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))  # for oni.py
     try:
         while waiting or live:
-            for run in waiting[:]:
-                if len(live) == jobs:
-                    break
-                run.folder.mkdir(parents=True, exist_ok=True)
-                lock = filelock.FileLock(run.folder / ".launch.lock", timeout=0)
-                try:
-                    lock.acquire()
-                except filelock.Timeout:
-                    continue  # another launch is training it: come back when that is over
-                with run.log.open("a") as log:
-                    env = os.environ | {"OMP_NUM_THREADS": THREADS}
-                    live[subprocess.Popen(run.command, stdout=log, stderr=log, env=env)] = run, lock
-                waiting.remove(run)
+            for job in waiting[:]:
+                if len(live) < at_once and not job.is_live():
+                    gpu = min(range(gpus), key=[x for _, x in live.values()].count, default=0)
+                    spread = gpus > 1 and job.args.device.lower() in ("auto", "cuda", "gpu")
+                    words = [sys.executable, *job.command, *["--device", f"cuda:{gpu}"] * spread]
+                    with job.log.open("a") as log:
+                        env = os.environ | {"PYTHONPATH": path}
+                        live[subprocess.Popen(words, stdout=log, stderr=log, env=env)] = job, gpu
+                    waiting.remove(job)
             time.sleep(0.5)
-            ended = [live.pop(process) for process in list(live) if process.poll() is not None]
-            for run, held in ended:
-                run.tidy()
-                held.release()
-            yield [run for run, _ in ended]
+            ended: list[Job] = []
+            for job in [live.pop(x)[0] for x in list(live) if x.poll() is not None]:
+                (waiting if job.is_live() else ended).append(job)  # another launch got there first
+                job.tidy()
+            yield ended
     finally:
         with ExitStack() as stack:  # which waits for each
             for process in live:
@@ -104,40 +93,50 @@ def queued() -> set[str]:
     return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
-def on_slurm(runs: list[Run], logs: Path, **resources: Any) -> Generator[list[Run], None, None]:
-    """Like `locally`, but closing it leaves the jobs be. A run in the queue is not sent again."""
+def submit(jobs: list[Job], logs: Path, options: dict[str, Any]) -> dict[str, tuple[Job, bool]]:
+    """Each job by its id, and whether it is ours. One that is in the queue is not sent again."""
     import submitit  # here, so that only a cluster needs it
 
-    try:
-        executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
-        setup = [f"export PYTHONPATH={shlex.quote(str(ROOT))}:$PYTHONPATH"]
-        setup += [f"export OMP_NUM_THREADS={shlex.quote(THREADS)}"]
-        executor.update_parameters(setup=setup, stderr_to_stdout=True, **resources)
-        for folder in [logs, *(run.folder for run in runs)]:
-            folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(logs / ".lock"):  # or two launches could both submit a shared run
-            live, records = queued(), {run.folder: run.folder / "slurm-job" for run in runs}
-            ids = {folder: path.read_text() for folder, path in records.items() if path.exists()}
-            new = [run for run in runs if ids.get(run.folder) not in live]
-            for run, job in zip(new, executor.submit_array(new), strict=True):
-                ids[run.folder] = job.job_id
-                records[run.folder].write_text(job.job_id)
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"Cannot reach Slurm: {error.stderr.strip()}")
-    except RuntimeError as error:  # submitit's own: no Slurm here, or sbatch refused
-        sys.exit(f"Cannot submit to Slurm: {error}")
-    arrays = " ".join(sorted({ids[run.folder].split("_")[0] for run in runs}))
-    print(f"Submitted {len(new)} to Slurm, where {len(runs) - len(new)} were already.", end=" ")
-    print(f"They outlive this command; to stop them: scancel {arrays}", flush=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # for this thread, and for sbatch
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
+    setup = [f"export PYTHONPATH={shlex.quote(str(ROOT))}:$PYTHONPATH"]
+    executor.update_parameters(setup=setup, stderr_to_stdout=True, **options)
+    conf = {name: x for name, x in os.environ.items() if name == "SLURM_CONF"}
+    # The lock: two launches could both submit a run. clean_env: we may be in a job ourselves.
+    with filelock.FileLock(logs / ".lock"), submitit.helpers.clean_env():
+        os.environ.update(conf)
+        live, records = queued(), {job.folder: job.folder / "slurm-job" for job in jobs}
+        ids = {folder: path.read_text() for folder, path in records.items() if path.exists()}
+        new = [job for job in jobs if ids.get(job.folder) not in live]
+        for job in new:
+            job.folder.mkdir(parents=True, exist_ok=True)
+        for job, sent in zip(new, executor.submit_array(new), strict=True):
+            ids[job.folder] = sent.job_id
+            records[job.folder].write_text(sent.job_id)
+    arrays = " ".join(sorted({ids[job.folder].split("_")[0] for job in jobs}))
+    print(f"Submitted {len(new)} to Slurm, where {len(jobs) - len(new)} were already.", end=" ")
+    print(f"They outlive this command; to stop them: scancel {arrays}")
+    for job in jobs:
+        job.log = logs / f"{ids[job.folder]}_0_log.out"
+    return {ids[job.folder]: (job, ids[job.folder] not in live) for job in jobs}
 
-    waiting = {ids[run.folder]: run for run in runs}
-    for job_id, run in waiting.items():
-        run.log = logs / f"{job_id}_0_log.out"
+
+def on_slurm(
+    jobs: list[Job], logs: Path, options: dict[str, Any]
+) -> Generator[list[Job], None, None]:
+    """Like `locally`, but closing it leaves the jobs be."""
+    waiting: dict[str, tuple[Job, bool]] = {}
     start = time.monotonic()
-    while waiting:
-        time.sleep(min(60, 1 + (time.monotonic() - start) / 20))  # go easy on a shared scheduler
+    while jobs or waiting:
         try:
-            live = queued()
-        except subprocess.CalledProcessError:  # a busy scheduler times out now and then
-            continue
-        yield [waiting.pop(job_id) for job_id in list(waiting) if job_id not in live]
+            with ThreadPoolExecutor() as thread:  # so that Ctrl-C waits until each id is recorded
+                waiting |= thread.submit(submit, jobs, logs, options).result() if jobs else {}
+        except (subprocess.CalledProcessError, RuntimeError) as error:  # no Slurm, or it refused
+            sys.exit(f"Cannot submit to Slurm: {getattr(error, 'stderr', error)}".strip())
+        time.sleep(min(60, 1 + (time.monotonic() - start) / 20))  # go easy on a shared scheduler
+        ended = []
+        with suppress(subprocess.CalledProcessError):  # a busy scheduler times out now and then
+            ended = [waiting.pop(x) for x in sorted(set(waiting) - queued())]
+        # An earlier launch's job may have been a shorter one: ours follows it.
+        jobs = [job for job, ours in ended if not ours and not job.is_finished()]
+        yield [job for job, _ in ended if job not in jobs]

@@ -1,5 +1,6 @@
 """The table of experiments, and launching them on this machine."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,11 +11,22 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import tyro
-from helpers import ROOT, assert_same_run, contents, experiment, short_flags, wait_for
+from helpers import (
+    ROOT,
+    assert_same_run,
+    contents,
+    curves,
+    edited,
+    experiment,
+    load,
+    short_flags,
+    wait_for,
+)
 
 import dqn_oni_minatar as dqn
-from experiments import grid, launch
+from experiments import grid, launch, report, variants
 
 
 def parse(*words):
@@ -22,7 +34,7 @@ def parse(*words):
 
 
 def plan(*words):
-    return launch.plan(*parse(*words))[0]
+    return launch.plan(*parse(*words))
 
 
 def folders(*words):
@@ -41,20 +53,20 @@ def test_the_table_is_section_5():
         16,
         2,
         3,
+        3,
     ]
 
-    def variants(name):
-        script = grid.EXPERIMENTS[name].script
-        parsed = [script.parse_flags(run.flags) for run in runs[name]]
+    def agents(name):
+        parsed = [variants.load(Path(x.command[0])).parse_flags(x.command[1:]) for x in runs[name]]
         return {(args.oni_layers, args.oni_iterations) if args.oni else None for args in parsed}
 
     each_T = {None, *(((-2,), T) for T in range(1, 6))}
-    assert variants("atari-ablation") == each_T | {((-3,), 2), ((-2, -3), 2)}
-    assert variants("minatar-ablation") == variants("atari-ablation") | {((-3,), 1), ((-2, -3), 1)}
-    assert variants("minatar") == variants("learning-rate") == {None, ((-2,), 1)}
-    assert variants("humanoid") == variants("activations") == {None, ((-2,), 2)}
-    assert variants("control") == {((-2,), 0)}
-    rates = [tyro.cli(dqn.Args, args=run.flags).learning_rate for run in runs["learning-rate"]]
+    assert agents("atari-ablation") == each_T | {((-3,), 2), ((-2, -3), 2)}
+    assert agents("minatar-ablation") == agents("atari-ablation") | {((-3,), 1), ((-2, -3), 1)}
+    assert agents("minatar") == agents("learning-rate") == {None, ((-2,), 1)}
+    assert agents("humanoid") == agents("activations") == {None, ((-2,), 2)}
+    assert agents("control") == {((-2,), 0)}
+    rates = [dqn.parse_flags(run.command[1:]).learning_rate for run in runs["learning-rate"]]
     assert rates == 2 * [1e-5, 2.1544e-5, 4.6416e-5, 1e-4, 2.1544e-4, 4.6416e-4, 1e-3, 2.1544e-3]
 
 
@@ -85,18 +97,30 @@ def test_seeds_and_games_as_people_type_them():
         ("mintar", "choose from minatar-ablation"),
         ("minatar --seeds one", "--seeds takes"),
         ("minatar --seeds 1-99999999", "--seeds takes"),
-        ("minatar --games breakout", "games are MinAtar Asterix"),
-        ("humanoid --games cheetah", "games are humanoid-stand"),
-        ("minatar --no_oni", "sets --no-oni"),
-        ("learning-rate --learning-rate=0.1", "sets --learning-rate"),
+        ("minatar --games breakout", "are MinAtar Asterix"),
+        ("humanoid --games cheetah-run", "are humanoid-stand"),
+        ("minatar --no_oni", "--oni is set twice"),
+        ("learning-rate --learning-rate=0.1", "--learning-rate is set twice"),
         ("minatar --gamma 2", "--gamma takes"),
+        ("missing.py", "no script"),
+        ("{script} --games pong", "no MinAtar game"),
+        ("{script} --vary gama=0.9", "the names are .*gamma"),
+        ("{script} --vary gamma", "name=value"),
+        ("{script} --vary seed=1,2", "the names are"),
+        ("{script} --vary gamma=0.9,2 --slurm", "--gamma takes"),
+        ("{script} --vary oni=maybe", "true or false"),
+        ("{script} --vary buffer_size=100,000", "100k"),
+        ("{script} --vary gamma=0.9 --gamma 0.5", "set twice"),
+        ("{script} --run-dir x", "--runs"),
+        ("{script} --no-such-flag", "2"),
+        ("dmc --slurm --n-step 0", "--n-step takes"),
         ("minatar --jobs 0", "at least 1"),
         ("minatar --partition gpu", "add --slurm"),
     ],
 )
 def test_a_bad_command_is_refused_before_any_folder_is_made(words, message):
     with pytest.raises(SystemExit, match=message):
-        launch.launch(*parse(*words.split()))
+        launch.launch(*parse(*(word.format(script=dqn.__file__) for word in words.split())))
     assert not os.listdir()
 
 
@@ -132,36 +156,134 @@ def test_stopping_failing_and_launching_again(reference, capsys):
     assert "Interrupted" in process.communicate()[0] and process.returncode == 130
     assert len(children) == 2 and not any(child.is_running() for child in children)
 
-    # One run now fails, as it was begun with more steps. The other goes on all the same.
+    # One run now fails, as its checkpoint is damaged. The other goes on all the same.
     shutil.rmtree(oni)
+    (plain / "checkpoint.pt").write_text("")
     with pytest.raises(SystemExit) as failure:
         launch.launch(*parse("minatar", *words, *short_flags(dqn)))
     log = plain.absolute() / "log.txt"
     assert failure.value.code == f"1 of 2 runs failed:\n  {plain.name}: see {log}"
-    assert "--total-timesteps was 1000000" in log.read_text()
+    assert "Cannot read" in log.read_text()
     assert_same_run(oni, reference)
 
     # An unfinished run resumes, a finished one is skipped, and so is one that is longer than asked.
-    shutil.rmtree(plain)
-    shutil.copytree(oni, plain)
+    shutil.copy(oni / "model.pt", plain)
     (oni / "model.pt").unlink()
-    before = contents(plain)
     launch.launch(*parse("minatar", *words, *short_flags(dqn), "--drop-checkpoints"))
     log = (oni / "log.txt").read_text()
     assert log.count(" to 1,230, logged in") == 2 and log.count("Steps 0 to") == 1
     assert_same_run(oni, reference)
-    assert not list(Path().rglob("checkpoint.pt"))
-    capsys.readouterr()
+    assert not (oni / "checkpoint.pt").exists()
+    before = contents(oni)
     launch.launch(*parse("minatar", *words, *short_flags(dqn), "--total-timesteps", 1000))
-    assert "2 of them finished" in capsys.readouterr().out
-    assert contents(plain) == {name: x for name, x in before.items() if name != "checkpoint.pt"}
+    assert "2 of them finished" in capsys.readouterr().out and contents(oni) == before
+
+
+def test_varied_flags_give_their_product_as_people_type_them():
+    def settings(*words):
+        parsed = [dqn.parse_flags(x.command[1:]) for x in plan(dqn.__file__, "--seeds", 1, *words)]
+        return [(x.gamma, x.oni and (x.oni_layers, x.oni_iterations)) for x in parsed]
+
+    usual = ((-2,), 1)
+    wanted = [(0.9, usual), (0.9, False), (0.99, usual), (0.99, False)]
+    assert settings("--vary", "gamma=0.9,0.99", "--vary", "oni=true,false") == wanted
+    assert settings("--vary=--gamma = .9, 9.9e-1, 0.90", "--vary", "oni=True,no") == wanted
+    found = settings("--vary", "oni-layers=-3,-2&-3", "--vary", "oni=1,0")
+    assert [x for _, x in found] == [((-3,), 1), False, ((-2, -3), 1)]
+
+
+def test_an_edited_copy_is_launched_skipped_extended_and_reported(capsys):
+    flag = ("    # DQN\n", "    # DQN\n    mine: int = 0\n")
+    edited(name="my dqn")
+    words = ["my dqn.py", *short_flags(dqn), "--games", "breakout", "--seeds", 1, "--jobs", 2]
+    launch.launch(*parse(*words, "--vary", "gamma=0.9,0.99", "--total-timesteps", 200))
+    folders = sorted(Path("runs").iterdir())
+    assert [load(x / "model.pt")["args"]["gamma"] for x in folders] == [0.99, 0.9]
+    assert folders[1].name.startswith("my_dqn__Breakout-v0__oni-2_T1__seed1__gamma=0.9__")
+
+    edited(flag, name="my dqn")  # a new flag, at its default, is the same run
+    variants.load.cache_clear()
+    launch.launch(*parse(*words, "--gamma", 0.9, "--total-timesteps", 200))
+    assert "1 of them finished\n1 were begun with another text" in capsys.readouterr().out
+    launch.launch(*parse(*words, "--gamma", 0.9, "--total-timesteps", 300))
+    assert sorted(Path("runs").iterdir()) == folders
+    assert [x for x, _ in curves(folders[1])["eval/episodic_return"]] == [200, 300]
+    report.report()
+    page = Path("report/report.md").read_text()
+    assert "| gamma=0.9 |" in page and "| gamma=0.99 |" in page and "mine" not in page
+
+
+def test_a_sweep_that_format_1_named_is_found():
+    old = Path("runs/Seaquest-v0__plain_lr0.001__seed1")
+    old.mkdir(parents=True)
+    args = variants.stored_form(dqn.Args(grid.SEAQUEST, oni=False, learning_rate=0.001))
+    (old / "args.json").write_text(json.dumps({"format_version": 1, "args": args}))
+    (old / "log.txt").touch()
+    assert old.name in folders("learning-rate")
+
+
+def test_local_jobs_are_spread_over_the_gpus(monkeypatch):
+    Path("fake.py").write_text(
+        "import sys\n"
+        "if __name__ == '__main__': sys.exit(sys.argv[-1])\n"
+        "from dqn_oni_minatar import Args, Game, parse_flags, resolve"
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with pytest.raises(SystemExit, match="8 of 8 runs failed"):
+        launch.launch(*parse("fake.py", "--seeds", "1-8", "--jobs", 8, "--buffer-size", 100))
+    used = sorted(path.read_text().strip() for path in Path().glob("runs/*/log.txt"))
+    assert used == [f"cuda:{i // 2}" for i in range(8)]
+
+
+def test_a_run_whose_launcher_was_killed_is_waited_for():
+    words = ["control", "--games", "asterix", "--seeds", 1]
+    first = experiment(*words, stdout=subprocess.DEVNULL)
+    wait_for(lambda: any(Path().glob("runs/*/checkpoint.pt")), first)
+    [orphan] = psutil.Process(first.pid).children()
+    orphan.suspend()
+    first.kill()
+    first.wait()
+    try:
+        second = experiment(*words)
+        assert any("Checkpoints need" in line for line in second.stdout)
+        with pytest.raises(subprocess.TimeoutExpired):
+            second.wait(2)
+        assert not psutil.Process(second.pid).children()
+    finally:
+        orphan.resume()
+    assert "Finished" in second.communicate()[0] and second.returncode == 0
+
+
+def test_a_path_that_the_output_cannot_encode_is_printed_as_it_is(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    name = os.fsdecode("η".encode() + b"\xff")
+    process = experiment("control", "--dry-run", "--runs", name, text=False)
+    assert os.fsencode(name) in process.communicate()[0] and process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "option, kept, gone",
+    [
+        ("gres=lscratch:50", {"gres": "lscratch:50", "gpus_per_node": 1}, ""),
+        ("gres-flags=enforce-binding", {"gpus_per_node": 1}, ""),
+        ("gres=gpu:a100:1", {"gres": "gpu:a100:1"}, "gpus_per_node"),
+        ("gpus=2", {"gpus": "2"}, "gpus_per_node"),
+        ("mem-per-gpu=4G", {"mem_per_gpu": "4G"}, "mem"),
+    ],
+)
+def test_an_sbatch_option_replaces_only_ours_of_its_kind(option, kept, gone):
+    options, flags = parse("atari", "--slurm", "--sbatch", option, "--games", "boxing")
+    sent = launch.slurm_options(options, launch.plan(options, flags))["additional_parameters"]
+    assert kept.items() <= sent.items() and gone not in sent
 
 
 def test_a_run_that_is_being_extended_keeps_its_checkpoint(reference):
     words = ["--games", "asterix", "--seeds", 1, "--drop-checkpoints", *short_flags(dqn)]
     run = plan("minatar", *words)[1]
     shutil.copytree(reference, run.folder)
-    dqn.write(run.folder / "args.json", dqn.Args(total_timesteps=5000))
+    stored = run.folder / "args.json"
+    stored.write_text(stored.read_text().replace("1230", "5000"))
     run.tidy()
     assert run.is_finished() and (run.folder / "checkpoint.pt").exists()
 

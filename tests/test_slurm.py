@@ -6,13 +6,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, experiment, short, wait_for
+from helpers import PROCESS, ROOT, assert_same_run, experiment, load, short, short_flags, wait_for
 
 import dqn_oni_minatar as dqn
 
@@ -35,13 +36,15 @@ SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/ctld.pid
 SlurmdPidFile={folder}/d.pid
 ProctrackType=proctrack/linuxproc
+TaskPlugin=task/affinity
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+GresTypes=gpu,lscratch
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 KillWait=1
 MailProg=/bin/true
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=16000
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=32000 Gres=gpu:1,lscratch:100
 PartitionName=debug Nodes=ALL Default=YES State=UP
 """
 
@@ -71,6 +74,8 @@ def cluster():
         host = socket.gethostname().split(".")[0]
         conf = CONF.format(host=host, ports=ports, user=getpass.getuser(), folder=folder)
         (folder / "slurm.conf").write_text(conf)
+        gres = "Name=gpu File=/dev/null\nName=lscratch Count=100 Flags=CountOnly\n"  # no real GPU
+        (folder / "gres.conf").write_text(gres)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         stack.enter_context(pytest.MonkeyPatch.context()).setenv(
@@ -138,9 +143,80 @@ def test_a_preempted_and_a_timed_out_job_end_as_if_never_stopped():
 def test_a_refusal_and_a_failed_job_are_reported():
     words = ["control", "--slurm", "--games", "asterix", "--seeds", 1]
     refused = experiment(*words, "--partition", "nowhere")
-    failing = experiment(*words, "--gamma", 2)
+    failing = experiment(*words, "--device", "tpu")
     output = refused.communicate(timeout=200)[0]
     assert refused.returncode == 1 and "Invalid partition" in output and "Traceback" not in output
     output = failing.communicate(timeout=200)[0]
     assert failing.returncode == 1 and "1 of 1 runs failed" in output
-    assert "--gamma takes" in Path(output.split(": see ")[1].strip()).read_text()
+    assert "--device 'tpu'" in Path(output.split(": see ")[1].strip()).read_text()
+
+
+def submitted(*words):
+    """The first launch's job, which waits in the queue; that launch has been stopped."""
+    process = experiment(*words)
+    assert any("Submitted 1" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    [record] = Path().glob("runs/*/slurm-job")
+    return record.read_text()
+
+
+ONE = ["--slurm", "--games", "asterix", "--seeds", 1]
+
+
+@pytest.mark.parametrize(
+    "options, wanted",
+    [
+        (
+            ["gres=lscratch:50", "mem-per-cpu=4G"],
+            ["gres:gpu:1", "lscratch:50", "MinMemoryCPU=4G", "CPUs/Task=2"],
+        ),
+        (
+            ["gres-flags=enforce-binding", "cpus-per-task=1", "time=7"],
+            ["gres:gpu:1", "CPUs/Task=1", "TimeLimit=00:07"],
+        ),
+    ],
+)
+def test_slurm_gets_the_users_options_with_the_gpu(options, wanted):
+    job_id = submitted("control", *ONE, "--gpus", 1, "--sbatch", "hold", *options)
+    shown = slurm("scontrol", "show", "job", job_id)
+    slurm("scancel", job_id)
+    assert [x for x in wanted if x not in shown] == [], shown
+
+
+def test_a_longer_launch_extends_a_shorter_job_that_was_queued():
+    job_id = submitted("control", *ONE, "--total-timesteps", 300, "--sbatch", "hold")
+    longer = experiment("control", *ONE)
+    assert any("Submitted 0" in line for line in longer.stdout)
+    slurm("scontrol", "release", job_id)
+    output = longer.communicate(timeout=200)[0]
+    assert longer.returncode == 0 and "Submitted 1" in output and "Failed" not in output
+    assert load(*Path().glob("runs/*/model.pt"))["step"] == 1230
+
+
+def test_ctrl_c_during_submission_leaves_the_job_on_record(monkeypatch):
+    Path("sbatch").write_text(f'#!/bin/bash\n{shutil.which("sbatch")} "$@"\ntouch sent\nsleep 2\n')
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    process = experiment("control", *ONE, "--sbatch", "hold", start_new_session=True)
+    wait_for(Path("sent").exists, process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Traceback" not in process.communicate()[0] and process.returncode == 130
+    [record] = Path().glob("runs/*/slurm-job")
+    assert record.read_text() in slurm("squeue", "--array", "--format=%i")
+    slurm("scancel", record.read_text())
+
+
+def test_a_launch_from_inside_an_allocation():
+    shutil.copy(dqn.__file__, "mine.py")
+    inside = ["srun", "--ntasks=1", "--mem-per-cpu=1G", "--cpu-bind=cores"]
+    command = [
+        *inside,
+        sys.executable,
+        ROOT / "experiments/launch.py",
+        "mine.py",
+        *short_flags(dqn),
+    ]
+    done = subprocess.run(list(map(str, [*command, *ONE, "--cpus", 1])), **PROCESS, timeout=200)
+    assert done.returncode == 0, done.stdout
+    assert load(*Path().glob("runs/mine__*/model.pt"))["step"] == 1230

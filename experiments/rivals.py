@@ -1,0 +1,54 @@
+"""ONI's rivals at the same layer, from the same initial weights; and how to build on a script.
+
+python experiments/launch.py rivals
+python experiments/rivals.py --no-oni --norm spectral
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from experiments.variants import SCRIPTS, load
+
+dqn = load.__wrapped__(SCRIPTS[0])  # our own import of dqn_oni_minatar.py, to change as we like
+Base: Any = dqn.Args
+Network: Any = dqn.QNetwork
+
+
+@dataclass
+class Args(Base):
+    """Train DQN on MinAtar, with another normalization of the hidden layer."""
+
+    norm: Literal["none", "spectral", "weight", "layer"] = "none"
+    """PyTorch's spectral or weight normalization, or LayerNorm before the ReLU"""
+
+
+class QNetwork(Network):
+    def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
+        super().__init__(args, frame_shape, num_actions)
+        if args.norm == "spectral":  # one power iteration in each update
+            spectral_norm(self.hidden)
+        if args.norm == "weight":
+            weight_norm(self.hidden)
+        self.norm = nn.LayerNorm(args.hidden_dim) if args.norm == "layer" else nn.Identity()
+
+    def features(self, obs: Tensor) -> Tensor:
+        x = obs.flatten(1, 2).contiguous(memory_format=torch.channels_last).float()
+        for conv in self.convs:
+            x = conv(x).relu_()
+        return self.norm(self.hidden(x.permute(0, 2, 3, 1).flatten(1))).relu()
+
+
+dqn.Args, dqn.QNetwork, dqn.__file__ = Args, QNetwork, __file__  # the last names its runs
+Game, Agent, evaluate = dqn.Game, dqn.Agent, dqn.evaluate  # with these, launch.py and play.py
+parse_flags, resolve, train = dqn.parse_flags, dqn.resolve, dqn.train  # take it for a script
+
+if __name__ == "__main__":
+    dqn.main()

@@ -1,0 +1,102 @@
+"""Scoring and filming stored agents, and the rivals as an example of a user's script."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import ROOT, assert_same_run, edited, load, short, short_flags, weights
+from PIL import Image
+from scipy import stats
+from torch.testing import assert_close
+
+import dqn_oni_minatar as dqn
+from experiments import grid, play, rivals, runs
+
+
+def scores(folder, *flags, **options):
+    return play.play(play.Options(Path(folder), **options), list(flags))
+
+
+def test_the_score_is_the_stored_networks(finished, capsys):
+    args = short(eval_steps=2000, seed=5)
+    agent = dqn.Agent(args, (4, 10, 10), 6)
+    agent.online.load_state_dict(weights(finished))
+    wanted = dqn.evaluate(agent, args, np.random.default_rng(5))
+    assert scores(finished, "--eval-steps", "2k", "--seed", "5") == wanted
+    half = stats.t.ppf(0.975, len(wanted) - 1) * stats.sem(wanted)
+    interval = f"{np.mean(wanted) - half:.2f} to {np.mean(wanted) + half:.2f}"
+    assert half > 0 and interval in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-atari", "format-1-dmc"])
+@pytest.mark.parametrize("file", ["model.pt", "checkpoint.pt"])
+def test_each_agent_is_played_and_filmed(name, file, request, capsys):
+    if "dmc" in name:
+        request.getfixturevalue("renderer")
+    shutil.copytree(ROOT / "tests/data" / name, "run")
+    if file == "checkpoint.pt":
+        Path("run/model.pt").unlink()
+    assert scores("run", "--max-episode-steps", "3", gif=Path("new/game.gif"))
+    assert f"Step {load(Path('run', file))['step']}:" in capsys.readouterr().out
+    assert Image.open("new/game.gif").format == "GIF"
+
+
+def test_the_replay_stays_on_the_disk(unfinished):
+    saved = runs.open_stored(unfinished / "checkpoint.pt")
+    assert str(unfinished / "checkpoint.pt") in [x.path for x in psutil.Process().memory_maps()]
+    assert len(saved["replay"]["frame"]) == 400
+
+
+def test_code_in_a_runs_folder_is_never_run(capsys):
+    script = edited(("    # DQN\n", "    # DQN\n    mine: int = 0\n"))
+    folder = script.train(short("run", script, total_timesteps=5))
+    for name in ("mine.py", "dqn_oni_minatar.py", "oni.py"):
+        (folder / name).write_text("raise ZeroDivisionError")
+    with pytest.raises(SystemExit, match="trained by 'mine.py'.*--script"):
+        scores(folder)
+    with pytest.raises(SystemExit, match="lacks this run's mine"):
+        scores(folder, script=Path(dqn.__file__))
+    assert scores(folder, script=Path("mine.py"))
+
+
+@pytest.mark.parametrize(
+    "flags, message", [(["--gamma", "0.5"], "--gamma cannot"), (["--device", "tpu"], "tpu")]
+)
+def test_what_cannot_be_played_is_refused(finished, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        scores(finished, *flags)
+    with pytest.raises(SystemExit, match="no model.pt"):
+        scores(".")
+
+
+def rival(*flags):
+    return rivals.train(rivals.parse_flags([*short_flags(dqn), *flags]))
+
+
+def test_the_rivals_script_without_a_norm_is_minatars(reference):
+    assert_same_run(rival(), reference)
+    assert dqn.QNetwork is not rivals.QNetwork and not hasattr(dqn.Args, "norm")
+
+
+@pytest.mark.parametrize("variant", grid.RIVALS, ids=lambda x: x.title)
+def test_a_rival_starts_from_the_plain_weights_trains_and_is_recognized(variant):
+    norm, networks = dict(variant.settings)["norm"], []
+    for script, more in (dqn, {}), (rivals, {"norm": norm}):
+        torch.manual_seed(1)
+        networks.append(script.QNetwork(script.Args(oni=False, **more), (4, 10, 10), 6).eval())
+    plain, network = networks
+    obs, W = (torch.rand(5, 4, 4, 10, 10) < 0.2).byte(), plain.hidden.weight
+    x = plain.convs[0](obs.flatten(1, 2).float()).relu().permute(0, 2, 3, 1).flatten(1) @ W.T
+    wanted = {
+        "spectral": x / torch.linalg.matrix_norm(W, 2),
+        "weight": x,
+        "layer": (x - x.mean(1, True)) / x.std(1, correction=0, keepdim=True),
+    }
+    assert_close(network(obs), plain.output(wanted[norm].relu()), rtol=0.05, atol=1e-3)
+
+    folder = rival("--no-oni", "--norm", norm, "--total-timesteps", "300")
+    [[run]] = grid.cast([*runs.read_folders([folder], [])], [grid.ASTERIX], grid.RIVALS).values()
+    assert run.part == variant and scores(folder)
