@@ -3,7 +3,10 @@
 import json
 import math
 import os
+import re
+import struct
 import sys
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -57,13 +60,16 @@ def group(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[I
 
 def evaluations(folder: Path) -> dict[str, dict[int, float]]:
     """TensorBoard's reader takes seconds for a run. This one decodes only around an evaluation."""
-    records, wanted, values = [], TAGS["eval_return"].encode(), {}
+    data, ends, wanted, values = b"", [0], TAGS["eval_return"].encode(), {}
+    length = struct.Struct("<Q").unpack_from  # a record: 8 bytes of length, 4, an event, a checksum
     for path in sorted(folder.glob("*tfevents*")):
-        data, at = path.read_bytes(), 0  # a record is 8 bytes of length, 4, an event, 4 of checksum
-        while (end := at + 16 + int.from_bytes(data[at : at + 8], "little")) <= len(data):
-            records.append(data[at + 12 : (at := end)])
-    for i in [i for i, record in enumerate(records) if wanted in record]:
-        for record in records[max(i - 32, 0) : i + 32]:  # a step's points lie together
+        data = data[: (at := ends[-1])] + path.read_bytes()  # without a torn last record
+        size = len(data)
+        while at + 8 <= size and (at := at + 16 + length(data, at)[0]) <= size:
+            ends.append(at)
+    for i in (bisect(ends, match.start()) for match in re.finditer(wanted, data)):
+        for start, end in pairwise(ends[max(i - 32, 0) : i + 32]):  # a step's points lie together
+            record = data[start + 12 : end]
             named = wanted in record or b"diagnostics/" in record
             event = Event.FromString(record[:-4]) if named and is_whole(record) else Event()
             for value in event.summary.value:
