@@ -736,7 +736,8 @@ class Run:
     def __init__(self, args: Args, parts: Callable[[], dict[str, Any]]) -> None:
         self.args, self.parts = args, parts  # a function, so that the loop may replace a part
         self.folder, self.step = Path(str(args.run_dir)), 0
-        self.digest = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()[:12]
+        text = Path(__file__).read_text("utf-8") + Path(oni.__file__).read_text("utf-8")
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @contextmanager
     def open(self) -> Iterator["Run"]:
@@ -770,7 +771,7 @@ class Run:
                 sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
             texts = stored.get("digest", self.digest)
             if not texts.endswith(self.digest):
-                print("The script has changed since this run began; the points it has logged stay")
+                print("oni.py or the script has changed; the points that this run has logged stay")
                 texts += f"+{self.digest}"
             self.digest = texts
         return model.exists() and read(model)["step"] >= self.args.total_timesteps

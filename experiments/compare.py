@@ -19,14 +19,15 @@ difference has Welch's 95% t interval over seeds, which needs two seeds on each 
 spread. No interval is corrected for the number of comparisons, so one in twenty will exclude
 zero by chance.
 
-Two variants are compared at the frames that all their runs have. A run is left out, and counted,
-if it has no evaluation, has a hole, or ends before its variant's longest finished run (with none
-finished, its longest). Leaving out a diverged run flatters its variant."""
+A row is scored at the frames that all its runs and the baseline's have, so rows may differ in
+length. A run is left out, and counted, if it has no evaluation, has a hole, or ends before its
+variant's longest finished run (with none finished, its longest).
+Leaving out a diverged run flatters its variant."""
 
 
 def by_value(setting: tuple[str, str]) -> tuple[str, float, str]:
     with suppress(ValueError):
-        return setting[0], float(setting[1]), ""
+        return setting[0], float(setting[1].replace("k", "e3").replace("m", "e6")), ""
     return setting[0], math.inf, setting[1]
 
 
@@ -49,13 +50,20 @@ def matches(game: str, named: dict[Variant, str], typed: str) -> list[Variant]:
     """The variants of that name, or else those that have each of its words."""
 
     def clean(word: str) -> Any:
-        name, _, value = word.lower().strip(",").rpartition("=")
-        name = name.replace("-", "_").lstrip("_").replace("script", "")
-        return by_value((name, value.removesuffix(".py")))
+        name, _, value = word.lower().strip(",").removeprefix("--").rpartition("=")
+        name = name.replace("-", "_").replace("script", "")
+        return by_value((name, value.strip().removesuffix(".py")))
 
     def words(x: Variant) -> set[Any]:
-        settings = defaults(game) | {"oni": x.agent != "plain"} | dict(x.settings)
-        own = [x.agent, x.agent.split("-")[0], x.source, *x.label.split()]
+        usual = {name: y for name, y in defaults(game).items() if not name.startswith("oni")}
+        settings = usual | dict(x.settings) | x.flags
+        own = [
+            "no-oni" * (x.agent == "plain"),
+            x.agent,
+            x.agent.split("-")[0],
+            x.source,
+            *x.label.split(),
+        ]
         return set(map(clean, [*own, *(f"{name}={value}" for name, value in settings.items())]))
 
     exact = [x for x, name in named.items() if name.lower() == typed.strip().lower()]
@@ -68,9 +76,8 @@ def choose_baseline(game: str, named: dict[Variant, str], typed: str | None) -> 
     ranks = {x: (x.agent != "plain", x.source, len(x.settings)) for x in asked or named}
     best = [x for x in ranks if ranks[x] == min(ranks.values())]
     if asked and len(best) > 1:
-        sys.exit(
-            f"--baseline {typed!r} could be {' or '.join(shlex.quote(named[x]) for x in best)}"
-        )
+        choices = " or ".join(shlex.quote(named[x]) for x in best)
+        sys.exit(f"On {game}, --baseline {typed!r} could be {choices}")
     return best[0]
 
 
@@ -83,7 +90,19 @@ def comparable(runs: list[Run], column: str = "eval_return") -> tuple[list[Run],
         kept += [run for run in whole if run.end >= max(ends)]
     frames = sorted(set.intersection(*[set(run.points[column]) for run in kept] or [set()]))
     remark = f", {len(runs) - len(kept)} left out" if len(runs) > len(kept) else ""
-    return kept, frames, remark + ", unfinished" * any(run.planned for run in kept)
+    remark += ", unfinished" * any(run.planned for run in kept)
+    return kept, frames, remark + ", different texts" * bool(texts(kept))
+
+
+def texts(runs: list[Run]) -> list[str]:
+    """Where one script had several texts, a run for each; a run that had several itself counts."""
+    found: list[str] = []
+    for like in group(
+        runs, lambda x: (x.variant.source, dict(x.variant.settings).get("script"))
+    ).values():
+        examples = {run.text: f"{run} ({run.text})" for run in like if run.text}
+        found += examples.values() if len(examples) > 1 or "+" in "".join(examples) else []
+    return found
 
 
 def means(curves: list[Any], frames: list[int], share: float) -> list[float]:
@@ -116,7 +135,8 @@ def table(runs: list[Run], named: dict[Variant, str], baseline: Variant) -> list
         if variant != baseline and (shared := comparable(cells[variant] + cells[baseline])[1]):
             frames, theirs = shared, comparable(cells[baseline])[0]
         basis = f"seeds: {len(own)}, {len(frames)} evaluations to {max(frames, default=0):,} frames"
-        rows.append([name, basis + remark])
+        apart = variant != baseline and bool(own) and not theirs
+        rows.append([name, basis + remark + ", no frame in common" * apart])
         for share in (1, 0.1):
             a, b = (
                 means([[x.returns[f] for f in frames] for x in y], frames, share)
@@ -139,8 +159,6 @@ def remarks(runs: list[Run]) -> list[str]:
             elif run.end < longest:
                 found.append(f"Shorter: {run} ends at {run.end:,} frames, others at {longest:,}")
             found += [f"Hole: {run} lacks {run.hole}"] if run.hole else []
-        if len(texts := group((x for x in cell if x.text), lambda run: run.text)) > 1:
-            found.append(
-                f"Different texts of the script: {'; '.join(str(x[0]) for x in texts.values())}"
-            )
+    if examples := texts(runs):
+        found.append(f"Different texts of the script or oni.py: {'; '.join(examples)}")
     return found

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from experiments.runs import Run, group
@@ -57,19 +58,27 @@ def experiment_name(typed: str) -> str:
     return name
 
 
-def cast(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
-    """The runs that play these parts, each named for its part, under their further settings.
+def setups(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
+    """The runs that can play these parts, each told its part, under their further settings."""
+    found: dict[Variant, list[Run]] = {}
+    for run, part in product((run for run in runs if run.game in games), parts):
+        further = tuple(x for x in run.variant.settings if x not in part.settings)
+        fits = part.agent == run.variant.agent and {*part.settings} <= {*run.variant.settings}
+        if fits and "script" not in dict(further):
+            found.setdefault(Variant("", further, run.variant.source), []).append(
+                replace(run, part=part)
+            )
+    return found
 
-    Of each source, those with the further settings that fill most parts: at best, none.
-    """
-    found = []
-    for run in (run for run in runs if run.game in games):
-        for part in parts:
-            further = tuple(x for x in run.variant.settings if x not in part.settings)
-            fits = part.agent == run.variant.agent and {*part.settings} <= {*run.variant.settings}
-            if fits and "script" not in dict(further):
-                found.append((Variant("", further, run.variant.source), replace(run, part=part)))
-    setups = {key: [run for _, run in x] for key, x in group(found, lambda x: x[0]).items()}
-    filled = {key: len({(run.game, run.part) for run in x}) for key, x in setups.items()}
-    ranked = sorted(setups, key=lambda key: (key.source, -filled[key], len(key.settings), key))
-    return {best: setups[best] for best, *_ in group(ranked, lambda key: key.source).values()}
+
+def cast(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
+    """Of each source, one setup: the paper's if it has something to compare, else the fullest."""
+    found = setups(runs, games, parts)
+
+    def rank(setup: Variant) -> tuple[bool, int, Variant]:
+        compares = len({run.part for run in found[setup]}) >= min(2, len(parts))
+        cells = {(run.game, run.part) for run in found[setup]}
+        return bool(setup.settings) or not compares, -len(cells), setup
+
+    best = [min(x, key=rank) for x in group(sorted(found), lambda setup: setup.source).values()]
+    return {setup: found[setup] for setup in best}

@@ -16,7 +16,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -31,6 +31,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from experiments import command, grid, jobs, runs, variants
 from experiments.jobs import Job
 
+Words = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]  # a flag that is repeated adds up
 SBATCH_NAMES = ("partition", "account", "qos", "constraint")  # options that go as they are
 
 
@@ -39,11 +40,11 @@ class Options:
     name: tyro.conf.Positional[str]
     """a script; or minatar-ablation, atari-ablation, minatar, atari, humanoid, dmc, learning-rate,
     activations, control or rivals"""
-    vary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    vary: Words = ()
     """a flag and its values, such as gamma=0.9,0.99; several give every combination"""
-    seeds: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--seed"])] = ("1", "2", "3")
-    """1 2 3, 1,2,3 or 1-3"""
-    games: Annotated[tuple[str, ...], tyro.conf.arg(aliases=["--game", "--env-id"])] = ()
+    seeds: Annotated[Words, tyro.conf.arg(aliases=["--seed"])] = ()
+    """1 2 3, 1,2,3 or 1-3, which is the default"""
+    games: Annotated[Words, tyro.conf.arg(aliases=["--game", "--env-id"])] = ()
     """by default the script's own, or all of the experiment's"""
     runs: Path = Path("runs")
     """the folder that holds the runs of all experiments"""
@@ -67,7 +68,7 @@ class Options:
     """by default the largest replay, and 8 more"""
     minutes: int | None = None
     """time limit, by default a day; a job that reaches it is requeued"""
-    sbatch: tuple[str, ...] = ()
+    sbatch: Words = ()
     """further options of sbatch, such as gres=gpu:a100:1"""
 
 
@@ -97,7 +98,7 @@ def axes(
     found: dict[str, list[dict[str, str]]] = {}
     if options.name in grid.EXPERIMENTS:
         found["the experiment"] = [x.flags for x in grid.EXPERIMENTS[options.name].variants]
-    for typed in options.vary:
+    for typed in chain(*options.vary):
         name, _, values = (x.strip() for x in typed.partition("="))
         name, listed = name.lstrip("-").replace("-", "_"), [x.strip() for x in values.split(",")]
         if name not in own or name in variants.BOOKKEEPING or not all(listed):
@@ -120,7 +121,7 @@ def axes(
 
 
 def choose_games(options: Options, script: Any) -> list[str]:
-    typed = [word for word in ",".join(options.games).split(",") if word.strip()]
+    typed = [word for word in ",".join(chain(*options.games)).split(",") if word.strip()]
     chosen = list(dict.fromkeys(script.resolve(script.Args(game)).env_id for game in typed))
     if not (experiment := grid.EXPERIMENTS.get(options.name)):
         return chosen or [script.Args().env_id]
@@ -135,7 +136,7 @@ def plan(options: Options, flags: list[str]) -> list[Job]:
     """Seed after seed, so that a figure can be drawn early."""
     experiment = grid.EXPERIMENTS.get(options.name)
     path = experiment.script if experiment else Path(options.name).expanduser().resolve()
-    script, seeds = variants.load(path), parse_seeds(options.seeds)
+    script, seeds = variants.load(path), parse_seeds(tuple(chain(*options.seeds or [["1-3"]])))
     own, usual = vars(script.Args()), variants.stored_form(script.Args())
 
     def key(args: dict[str, Any], name: str | None) -> tuple[str, variants.Variant, int]:
@@ -188,7 +189,7 @@ def check_room(options: Options, todo: list[Job], at_once: int) -> None:
 
 def slurm_options(options: Options, todo: list[Job]) -> dict[str, Any]:
     """An option of the user's replaces ours of the same kind."""
-    pairs = [word.lstrip("-").partition("=") for word in options.sbatch]
+    pairs = [word.lstrip("-").partition("=") for word in chain(*options.sbatch)]
     theirs = {name.replace("-", "_"): value or True for name, _, value in pairs}
     kinds = {re.sub("_per_.*", "", name) for name in theirs}
     kinds |= {"gpus"} if "gpu" in str(theirs.get("gres")) else set()
@@ -243,11 +244,11 @@ def launch(options: Options, flags: list[str]) -> None:
 
     todo = [job for job in planned if not job.is_finished()]
     print(f"{len(planned)} runs in {options.runs}, {len(planned) - len(todo)} of them finished")
-    text = variants.digest(Path(planned[0].command[0]).read_text("utf-8"))
+    text = variants.text_digest(Path(planned[0].command[0]))
     if old := sum(
         runs.open_stored(x.folder / "args.json").get("digest", text) != text for x in planned
     ):
-        print(f"{old} were begun with another text of the script. To start anew, add an --exp-name")
+        print(f"{old} were begun with another text of the script or oni.py; --exp-name starts anew")
     for job in planned:
         job.tidy()
     if todo:

@@ -47,7 +47,7 @@ def play(options: Options, flags: list[str]) -> list[float]:
         sys.exit(f"This run was trained by {name!r}: give that file as --script")
     source = options.script.expanduser().resolve() if options.script else ours[str(name)]
     script = variants.load(source)
-    if record.get("digest", (text := variants.digest(source.read_text("utf-8")))) != text:
+    if not record.get("digest", (text := variants.text_digest(source))).endswith(text):
         print(f"{source.name} is not the text that trained this run")
     if unknown := sorted(set(stored) - set(vars(given := script.parse_flags(flags)))):
         sys.exit(f"{source.name} lacks this run's {', '.join(unknown)}: give its own as --script")

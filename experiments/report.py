@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ def read(paths: tuple[Path, ...], source: str, notes: list[str]) -> list[Run]:
 
 
 def comparisons(found: list[Run], baseline: str | None, out: Path) -> Iterator[str]:
-    games = group(found, lambda run: run.game)
+    played = {run.game for run in found if not run.variant.source}  # not the reference's alone
+    games = group((x for x in found if x.game in played or not played), lambda run: run.game)
     names = {game: compare.names(game, sorted({x.variant for x in games[game]})) for game in games}
     if baseline and not any(compare.matches(game, names[game][0], baseline) for game in games):
         known = dict.fromkeys(name for named, _ in names.values() for name in named.values())
@@ -118,7 +120,10 @@ def report(
     if tensorboard and not reference:
         sys.exit("--tensorboard writes the curves of --reference, so give that too")
     notes: list[str] = []
-    found = runs.merge(read(paths, "", notes) + read(reference, "reference", notes))
+    theirs = read(reference, "reference", notes)
+    taken = {Path(run.file).resolve() for run in theirs}  # it may lie within your own folder
+    mine = [run for run in read(paths, "", notes) if Path(run.file).resolve() not in taken]
+    found = runs.merge(mine + theirs)
     if not any(run.returns for run in found):
         sys.exit("\n".join([*notes, "There is no evaluation to report"]))
     runs.mark_holes(found)
@@ -128,14 +133,17 @@ def report(
     (out / "report.md").write_text("\n\n".join(filter(None, page)) + "\n", "utf-8", "replace")
 
     if export:
-        mine = rest = [run for run in found if not run.variant.source]
+        rest = {str(run): run for run in found if not run.variant.source}
+        mine = list(rest.values())
         for name, x in ((name, grid.EXPERIMENTS[name]) for name in names):
-            for own in grid.cast(mine, x.games, x.variants).values():
+            if own := [*chain(*grid.setups(mine, x.games, x.variants).values())]:
                 exchange.export(own, export.expanduser() / f"{name}.csv")
-                written = set(map(str, own))
-                rest = [run for run in rest if str(run) not in written]
-        if rest and not experiments:
-            exchange.export(rest, export.expanduser() / "variants.csv")
+            for run in own:
+                rest.pop(str(run), None)
+        if rest and experiments:
+            notes.append(f"{len(rest)} runs belong to none of --experiments, and were not exported")
+        elif rest:
+            exchange.export([*rest.values()], export.expanduser() / "variants.csv")
     if tensorboard:
         exchange.to_tensorboard([x for x in found if x.variant.source], tensorboard.expanduser())
     print(*notes, *compare.remarks(found), f"The report is {out / 'report.md'}", sep="\n")

@@ -146,9 +146,13 @@ def agree(a: Run, b: Run) -> bool:
 def merge(records: list[Run]) -> list[Run]:
     """Records of one run become one, if they agree. Texts of a script that disagree are parted."""
     runs = []
+    records = [replace(x, variant=x.variant.without("script_digest")) for x in records]
     for cell in group(records, lambda run: (run.game, run.variant)).values():
         if any(not agree(a, b) for a, b in pairs(cell)):
-            cell = [replace(x, variant=x.variant.but(text=x.text)) if x.text else x for x in cell]
+            cell = [
+                replace(x, variant=x.variant.but(script_digest=x.text)) if x.text else x
+                for x in cell
+            ]
         for a, b in pairs(cell):
             if not agree(a, b):
                 sys.exit(f"{a.file} and {b.file} hold different results for {a}: leave one out")

@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,9 @@ class Variant:
         merged = dict(self.settings) | {name: str(x) for name, x in settings.items()}
         return Variant(self.agent, tuple(sorted(merged.items())), self.source, self.title)
 
+    def without(self, name: str) -> "Variant":
+        return replace(self, settings=tuple(x for x in self.settings if x[0] != name))
+
 
 def describe(settings: Any) -> str:
     """As name=value words. They start with a letter, so no spreadsheet takes them for a formula."""
@@ -69,6 +72,12 @@ def load(path: Path) -> Any:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def text_digest(script: Path) -> str:
+    """As a run records it: of the script, and of the oni.py that it imports."""
+    oni = next(x for x in (script.with_name("oni.py"), ROOT / "oni.py") if x.exists())
+    return digest(script.read_text("utf-8") + oni.read_text("utf-8"))
 
 
 def stored_form(args: Any) -> dict[str, Any]:

@@ -84,8 +84,11 @@ def test_runs_share_a_folder_exactly_when_they_train_alike():
 
 def test_seeds_and_games_as_people_type_them():
     wanted = folders("control", "--games", "seaquest", "invaders")
-    assert len(wanted) == 6
-    for seeds in (["1,2,3"], ["1-3"], ["1,", "2,", "3", "3"]):
+    assert (
+        len(wanted) == 6
+        and folders("control", "--game", "seaquest", "--game", "invaders") == wanted
+    )
+    for seeds in (["1,2,3"], ["1-3"], ["1,", "2,", "3", "3"], ["1", "--seeds", "2-3"]):
         assert (
             folders("control", "--seeds", *seeds, "--env-id", "Space Invaders,Seaquest") == wanted
         )

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -239,6 +240,8 @@ def test_each_variant_is_named_by_what_differs_and_set_against_plain():
     [
         (None, PLAIN),
         ("oni", ONI[1]),
+        ("oni_iterations=1 buffer_size=1M", ONI[1]),
+        ("--no-oni gamma=0.9", PLAIN.but(gamma=0.9)),
         ("oni-2_T1 --gamma=.90", ONI[1].but(gamma=0.9)),
         ("oni[-2], t=1, gamma=0.9", ONI[1].but(gamma=0.9)),
         ("gamma=0.9", PLAIN.but(gamma=0.9)),
@@ -299,9 +302,44 @@ def test_two_texts_that_disagree_on_a_seed_are_two_variants():
     for name, value in ("a", 1), ("b", 2):
         store(name, [value], {"script": "mine.py", "digest": name})
     assert {name: row[1] for name, row in rows(page()).items()} == {
-        "text=a": "1.00",
-        "text=b": "2.00",
+        "script_digest=a": "1.00",
+        "script_digest=b": "2.00",
     }
+
+
+def test_exports_before_and_after_a_second_text_count_no_seed_twice():
+    for text, value in ("a", 1), ("b", 5):
+        for seed in (1, 2):
+            store(f"{text}{seed}", [value + seed], {"digest": text}, seed=seed)
+        page(export=Path("csv"))
+    assert load("runs", "csv") == load("csv") == load("runs") and len(load("csv")) == 4
+
+
+@pytest.mark.parametrize("texts", [("a", "b"), ("a+b", "a+b")])
+def test_a_claim_says_that_its_agents_had_different_texts(texts):
+    found = seeds(ASTERIX, PLAIN, [1, 2], text=texts[0]) + seeds(
+        ASTERIX, ONI[1], [8, 9], text=texts[1]
+    )
+    assert results(found, "above Plain")[0].basis.endswith("different texts")
+    assert "Different texts" in compare.remarks(found)[0]
+
+
+def test_a_reference_within_your_folder_is_not_also_yours():
+    store("old/a", [1], seed=1)
+    store("b", [5], seed=2)
+    found = rows(page(reference=(Path("runs/old"),)))
+    assert [row[1] for row in found.values()] == ["5.00", "1.00"]
+
+
+def test_trial_runs_neither_displace_the_papers_nor_keep_them_from_an_export():
+    for i, (game, with_oni) in enumerate(product(MINATAR, (True, False))):
+        store(f"trial{i}", [1], env_id=game, oni=with_oni, hidden_dim=16)
+        store(f"real{i % 2}", [2], oni=with_oni)
+    text = page(export=Path("csv"), experiments=("minatar",))
+    assert (
+        len(load("csv/minatar.csv")) == 8
+        and "hidden_dim" not in text.split("## figure-6")[1].split("##")[0]
+    )
 
 
 def test_a_run_with_a_hole_or_no_evaluation_is_named_left_out_and_counted():

@@ -48,7 +48,7 @@ def test_what_a_run_leaves(reference):
     assert steps == dict.fromkeys(tags.split(), [500, 1000, 1230])
     stored = json.loads((reference / "args.json").read_text())
     assert stored["args"].keys() == asdict(dqn.Args()).keys()
-    text = (ROOT / "dqn_oni_minatar.py").read_text("utf-8").encode()
+    text = "".join((ROOT / x).read_text("utf-8") for x in ("dqn_oni_minatar.py", "oni.py")).encode()
     assert stored["script"] == "dqn_oni_minatar.py"
     assert stored["digest"] == hashlib.sha256(text).hexdigest()[:12]
     [event] = EventAccumulator(str(reference)).Reload().Tensors("hyperparameters/text_summary")
