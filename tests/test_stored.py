@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +82,10 @@ def test_a_minatar_run_of_format_1_opens_and_extends():
     )
     dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
     assert load(Path("run/checkpoint.pt"))["step"] > model["step"]
+
+
+@pytest.mark.parametrize("run", ["reference", "atari_reference", "drq_reference"])
+def test_todays_files_load_in_a_process_that_has_only_torch(run, request):
+    code = "import sys, torch; [torch.load(x, weights_only=True) for x in sys.argv[1:]]"
+    files = sorted(request.getfixturevalue(run).glob("*.pt"))
+    assert len(files) == 2 and subprocess.call([sys.executable, "-c", code, *files]) == 0
