@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from dataclasses import asdict, replace
 from itertools import product
@@ -279,6 +280,16 @@ def test_the_published_curves_stand_among_the_variants():
     assert list(found)[:2] == ["Plain, reference", "ONI[-2], T=1, script=mine.py"]
     assert found["ONI[-2], T=1, script=mine.py"][1:3] == ["1.00", ""]  # no frame in common
     assert found["ONI[-2], T=1, reference"][4] == "+8.40 (+2.52 to +14.27)"
+
+
+def test_the_readmes_baseline_is_the_published_oni():
+    [typed] = re.findall('--baseline "(.*)"', (ROOT / "README.md").read_text("utf-8"))
+    store("mine", [1], {"script": "my_dqn.py"})
+    text = page(reference=(ROOT / "experiments/results",), baseline=typed, experiments=("atari",))
+    assert (
+        next(iter(rows(text))) == "ONI[-2], T=1, reference"
+        and "Seaquest" not in text.split("## The")[0]
+    )
 
 
 def test_a_new_flag_parts_runs_only_when_it_is_used():
