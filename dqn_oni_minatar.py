@@ -134,7 +134,7 @@ class QNetwork(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(cast(Tensor, layer.bias))
-        positions = nn.ModuleList([*self.convs, self.hidden, self.output])  # only these count
+        positions = nn.ModuleList([*self.convs, self.hidden, self.output])  # what ONI can reach
         if args.oni:
             oni.apply_oni(positions, args.oni_layers, args.oni_iterations)
 
@@ -160,7 +160,7 @@ class Agent:
         self.args, self.num_actions = args, num_actions
         self.online = QNetwork(args, frame_shape, num_actions)
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.online.eval()  # but in `update`: it matters once an edit adds dropout or the like
+        self.online.eval()  # only `update` is in training mode, for edits such as dropout
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.optimizer = torch.optim.Adam(
             self.online.parameters(), args.learning_rate, eps=args.adam_eps, fused=True

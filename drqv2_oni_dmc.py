@@ -195,7 +195,7 @@ class Networks(nn.Module):
                 nn.init.orthogonal_(layer.weight, 2**0.5 if isinstance(layer, nn.Conv2d) else 1)
                 nn.init.zeros_(cast(Tensor, layer.bias))
         for q in (self.critic.q1, self.critic.q2):
-            positions = nn.ModuleList([q.first, q.hidden, q.output])  # only these count
+            positions = nn.ModuleList([q.first, q.hidden, q.output])  # what ONI can reach
             if args.oni:
                 oni.apply_oni(positions, args.oni_layers, args.oni_iterations)
 
@@ -210,7 +210,7 @@ class Agent:
         self.args = args
         self.online = Networks(args, frame_shape, action_dim)
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.online.eval()  # but in `update`: it matters once an edit adds dropout or the like
+        self.online.eval()  # only `update` is in training mode, for edits such as dropout
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.online.parameters(), args.learning_rate, fused=True)
         oni.hold(self.online)  # run Algorithm 1 once for each V, not at every call

@@ -102,6 +102,13 @@ def test_a_soft_target_trains_as_it_does_with_no_reuse():
     assert_close(weights(held), weights(fresh), atol=0, rtol=0)
 
 
+def test_a_soft_target_follows_the_buffers_of_a_normalization():
+    script = edited(*documented("A soft target"), *documented("Another normalization"))
+    script.train(short("run", script, oni=False, target_network_frequency=4, total_timesteps=300))
+    agent, name = load("run/checkpoint.pt")["agent"], "hidden.parametrizations.weight.0._u"
+    assert agent["target"][name].equal(agent["online"][name])
+
+
 HIDDEN = "return self.hidden(x).relu()"
 COUNTERS = """        self.updates = 0
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)"""
