@@ -182,7 +182,7 @@ FIGURES = {  # by experiment, then by file name
         "figure-11-right": [Panel(title(SEAQUEST), [SEAQUEST], [PLAIN, ONI[2]], activations)]
     },
     "control": {"control": per_game(MINATAR, [PLAIN, ONI[1], ONI[0]])},
-    "rivals": {"rivals": per_game([ASTERIX], AGAINST) + spectra(AGAINST)},
+    "rivals": {"rivals": per_game([ASTERIX], AGAINST) + spectra([*AGAINST, ONI[2]])},
 }
 
 
