@@ -25,7 +25,7 @@ which is positive only if more than half are, with a one-sample t interval. A se
 its runs.
 
 A run fails if its return, averaged over a sliding tenth of training, never rises 100 above its
-first evaluation. Only runs of the paper's length are judged, and only all twelve tasks at three
+first evaluation. Only runs of the default length are judged, and only all twelve tasks at three
 seeds or more, with no run left out, can support "never" or "more often". One failure contradicts
 "never", and supports "fails"; three runs without one contradict "fails". A failure rate has
 Wilson's 95% interval, and a difference of two has Newcombe's."""

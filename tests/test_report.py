@@ -24,7 +24,7 @@ BREAKOUT = "MinAtar/Breakout-v0"
 
 
 def run(game, variant, seed, returns, length=None, **more):
-    """Evenly spaced evaluations, by default over the paper's length."""
+    """Evenly spaced evaluations, by default over the full length."""
     step = (length or variants.full_length(game)) // len(returns)
     points = {x: {} for x in runs.TAGS} | {
         "eval_return": {step * i: x for i, x in enumerate(returns, 1)}
