@@ -236,6 +236,7 @@ def draw(panels: list[Panel], lines: list[list[Line]], notes: list[str]) -> Figu
     height = max(3.8 * rows, 0.2 * sum(1 + len(label) // 50 for _, label, _ in lines[0]))
     figure = Figure((width, height + 0.15 * len(caption)), layout="constrained")
     figure.supxlabel("\n".join(caption), x=0.01, ha="left", size=8, color="0.3", parse_math=False)
+    last_key = None
     for axes, panel, own in zip(
         figure.subplots(rows, columns, squeeze=False).flat, panels, lines, strict=True
     ):
@@ -249,6 +250,9 @@ def draw(panels: list[Panel], lines: list[list[Line]], notes: list[str]) -> Figu
             axes.text(0.5, 0.5, "not run", ha="center", transform=axes.transAxes)
             axes.set(yscale="linear", xticks=[], yticks=[])
             continue
+        if (key := [(x.get_label(), x.get_color()) for x in handles]) == last_key:
+            continue  # the legend before serves this panel too, and another could cover a curve
+        last_key = key
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(panels) == 1 else {}
         legend = axes.legend(
             handles, [textwrap.fill(x, 55) for x in labels], fontsize=7.5, **beside

@@ -69,8 +69,8 @@ def rows(text):
 
 def panel(found, experiment, name, index=0):
     figure, notes = figures.of_the_paper(found, figures.FIGURES[experiment][name])
-    axes = figure.axes[index]
-    return axes.lines, [text.get_text() for text in axes.get_legend().get_texts()], notes
+    *_, legend = filter(None, (axes.get_legend() for axes in figure.axes[: index + 1]))
+    return figure.axes[index].lines, [text.get_text() for text in legend.get_texts()], notes
 
 
 # Reading and exporting
@@ -431,6 +431,18 @@ def test_figure_5_is_eq_11_and_its_interquartile_mean():
         lines, legend, _ = panel(found, "minatar", "figure-5a", index)
         assert lines[0].get_ydata()[-1] == pytest.approx(wanted)
         assert legend == ["Plain (3 of 3 games, 4 seeds)"]
+
+
+def test_a_panel_has_a_legend_where_its_lines_differ_from_the_last():
+    def legends(found, experiment, name):
+        figure, _ = figures.of_the_paper(found, figures.FIGURES[experiment][name])
+        return [bool(axes.get_legend()) for axes in figure.axes]
+
+    found = seeds(ASTERIX, PLAIN, [1]) + seeds(INVADERS, PLAIN, [1])
+    found += seeds(SEAQUEST, PLAIN, [1, 2])
+    assert legends(found, "minatar", "figure-6") == [True, False, True]
+    found += seeds(ASTERIX, ONI[2], [1])  # its name is the same in two panels, and its colour not
+    assert legends(found, "minatar-ablation", "figure-3") == [True, True, True]
 
 
 def test_the_bootstrap_resamples_within_games():
