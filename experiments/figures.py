@@ -233,7 +233,11 @@ def draw(panels: list[Panel], lines: list[list[Line]], notes: list[str]) -> Figu
     spread = RANGE if len(panels[0].games) == 1 else "Bands are 95% stratified bootstrap intervals."
     caption = [x for note in [spread, *notes] for x in textwrap.wrap(note, int(16 * width))]
     caption = caption if len(caption) <= 8 else [*caption[:7], "More in report.md."]
-    height = max(3.8 * rows, 0.2 * sum(1 + len(label) // 50 for _, label, _ in lines[0]))
+    key_height = 0.2 * max(sum(1 + len(label) // 50 for _, label, _ in own) for own in lines)
+    if len(panels) == 1:  # a legend stands beside or under its panel, where it covers no curve
+        height, place = max(3.8, key_height), (1, 1.0)
+    else:
+        height, place = 3.8 * rows + key_height, (0, -0.17)
     figure = Figure((width, height + 0.15 * len(caption)), layout="constrained")
     figure.supxlabel("\n".join(caption), x=0.01, ha="left", size=8, color="0.3", parse_math=False)
     last_key = None
@@ -251,12 +255,10 @@ def draw(panels: list[Panel], lines: list[list[Line]], notes: list[str]) -> Figu
             axes.set(yscale="linear", xticks=[], yticks=[])
             continue
         if (key := [(x.get_label(), x.get_color()) for x in handles]) == last_key:
-            continue  # the legend before serves this panel too, and another could cover a curve
+            continue  # the legend before serves this panel too
         last_key = key
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(panels) == 1 else {}
-        legend = axes.legend(
-            handles, [textwrap.fill(x, 55) for x in labels], fontsize=7.5, **beside
-        )
+        labels = [textwrap.fill(x, 55) for x in labels]
+        legend = axes.legend(handles, labels, fontsize=7.5, loc="upper left", bbox_to_anchor=place)
         for text in legend.get_texts():
             text.set_parse_math(False)  # a run's name may hold dollar signs
     return figure if any(axes.lines for axes in figure.axes) else None

@@ -445,6 +445,26 @@ def test_a_panel_has_a_legend_where_its_lines_differ_from_the_last():
     assert legends(found, "minatar-ablation", "figure-3") == [True, True, True]
 
 
+@pytest.mark.parametrize(
+    ("experiment", "name"),
+    [("rivals", "rivals"), ("atari", "figure-7"), ("activations", "figure-11-right")],
+)
+def test_a_legend_covers_no_panel_or_label_and_is_whole(experiment, name):
+    panels = figures.FIGURES[experiment][name]
+    cells = dict.fromkeys((x.games[0], variant) for x in panels for variant in x.variants)
+    found = [x for game, variant in cells for x in run(game, variant, 1, [1, 2])]
+    for x in found:
+        x.points.update(dict.fromkeys(runs.TAGS, x.returns))
+    figure, _ = figures.of_the_paper(found, panels)
+    figure.draw_without_rendering()
+    keys = [x.get_legend().get_window_extent() for x in figure.axes if x.get_legend()]
+    parts = [x for axes in figure.axes for x in (axes, axes.xaxis.label)] + figure.texts
+    assert keys
+    for key in keys:
+        assert not any(key.overlaps(x.get_window_extent()) for x in parts)
+        assert all(figure.bbox.contains(*corner) for corner in key.corners())
+
+
 def test_the_bootstrap_resamples_within_games():
     low, high = figures.interval([np.zeros((1, 3)), np.full((1, 3), 100.0)], figures.mean)
     assert low == high == 50
