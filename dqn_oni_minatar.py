@@ -382,7 +382,7 @@ def train(args: Args) -> Path:
     args = resolve(args)
     game = Game(args, args.seed)
     args = prepare(args, game)
-    torch.manual_seed(args.seed)  # the initial weights
+    seed_globals(args.seed)  # the initial weights
     rng = np.random.default_rng(args.seed)  # exploration and sampling
     agent = Agent(args, game.frame_shape, game.num_actions)
     replay = Replay(args, game.frame_shape)
@@ -431,6 +431,7 @@ import glob
 import hashlib
 import json
 import math
+import random
 import re
 import sys
 import textwrap
@@ -574,6 +575,13 @@ def prepare(args: Args, game: Game) -> Args:
     torch.backends.cudnn.deterministic = True
     device = devices[0] if device == "auto" else device
     return replace(args, device=device, run_dir=str(choose_folder(args)))
+
+
+def seed_globals(seed: int) -> None:
+    """torch's generators, and those of `random` and `np.random`, which an edit may draw from."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(random.getrandbits(32))  # with the same seed it would repeat torch's bits
 
 
 def variant(args: Args) -> str:
@@ -770,8 +778,8 @@ class Run:
         self.began = first, time.perf_counter()
         left = range(first + 1, total + 1)
         for step in tqdm(left, initial=first, total=total, disable=None, smoothing=0):
-            if self.parts()["game"].over:  # so a checkpoint need not hold torch's generators
-                torch.manual_seed(hash((self.args.seed, step)))
+            if self.parts()["game"].over:  # so a checkpoint need not hold the global generators
+                seed_globals(hash((self.args.seed, step)))
             self.step = step
             yield step
             if (game := self.parts()["game"]).over and period and step % period < game.length:
@@ -792,9 +800,12 @@ class Run:
         owners = [agent, *agent.online.modules(), *agent.target.modules()]
         kept = [x for owner in owners for x in vars(owner).values() if isinstance(x, Tensor)]
         memo = {id(x): x.detach().clone() for x in kept if not x.is_leaf}  # or deepcopy refuses
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
             rng = np.random.default_rng([self.args.seed, self.step, stream])
             yield copy.deepcopy(agent, memo), rng
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
     def log(self, values: dict[str, float]) -> None:
         """Curves only grow: steps that are run again after a resume are not logged again."""

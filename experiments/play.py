@@ -36,7 +36,7 @@ class Options:
 def play(options: Options, flags: list[str]) -> list[float]:
     path = options.run_dir.expanduser()
     files = [path] if path.is_file() else [path / "model.pt", path / "checkpoint.pt"]
-    variants.load(variants.SCRIPTS[0])  # it lets torch read the NumPy values that edits store
+    dqn = variants.load(variants.SCRIPTS[0])  # it lets torch read the NumPy values that edits store
     saved = max(map(runs.open_stored, files), key=lambda content: content.get("step", -1))
     if "step" not in saved:
         sys.exit(f"{path} has no model.pt or checkpoint.pt that can be read")
@@ -58,7 +58,7 @@ def play(options: Options, flags: list[str]) -> list[float]:
     args = replace(script.Args(**stored), device="cpu")
     args = script.resolve(replace(args, **{x: getattr(given, x) for x in typed}))
     torch.set_num_threads(given.threads)
-    torch.manual_seed(args.seed)
+    dqn.seed_globals(args.seed)
     game = script.Game(args, args.seed)
     try:
         agent = script.Agent(

@@ -132,6 +132,12 @@ EDITS = {
     ],
     "dropout": [(HIDDEN, "return F.dropout(self.hidden(x).relu(), 0.2, self.training)")],
     "noise in acting": [(".argmax(dim=1).tolist()", ".softmax(1).multinomial(1)[:, 0].tolist()")],
+    "global generators": [
+        after("import os", "import random"),
+        ("rng.random() < epsilon", "random.random() < epsilon"),
+        ("rng.integers(self.num_actions)", "np.random.randint(self.num_actions)"),
+        in_the_network("        self.output.bias.data += random.random() + np.random.rand()"),
+    ],
     "reset and schedule": [
         after(
             "        oni.hold(self.target)",

@@ -31,6 +31,15 @@ def test_the_score_is_the_stored_networks(finished, capsys):
     assert half > 0 and interval in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("draw", ["random.randrange(6)", "np.random.randint(6)"])
+def test_the_seed_decides_what_an_edit_draws_from_a_global_generator(finished, draw):
+    mine = edited((".argmax(dim=1).tolist()", f".argmax(dim=1).mul(0).add({draw}).tolist()"))
+    first, second = (
+        scores(finished, "--eval-steps", "2k", script=Path(mine.__file__)) for _ in "12"
+    )
+    assert first == second and len(set(first)) > 1
+
+
 @pytest.mark.parametrize("name", ["format-1", "format-1-atari", "format-1-dmc"])
 @pytest.mark.parametrize("file", ["model.pt", "checkpoint.pt"])
 def test_each_agent_is_played_and_filmed(name, file, request, capsys):
