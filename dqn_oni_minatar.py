@@ -431,7 +431,7 @@ import glob
 import hashlib
 import json
 import math
-import random
+import random as python_random  # an edit may give the name `random` to NumPy's
 import re
 import sys
 import textwrap
@@ -580,8 +580,8 @@ def prepare(args: Args, game: Game) -> Args:
 def seed_globals(seed: int) -> None:
     """torch's generators, and those of `random` and `np.random`, which an edit may draw from."""
     torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(random.getrandbits(32))  # with the same seed it would repeat torch's bits
+    python_random.seed(seed)
+    np.random.seed(python_random.getrandbits(32))  # `seed` itself would repeat torch's bits
 
 
 def variant(args: Args) -> str:
@@ -800,11 +800,11 @@ class Run:
         owners = [agent, *agent.online.modules(), *agent.target.modules()]
         kept = [x for owner in owners for x in vars(owner).values() if isinstance(x, Tensor)]
         memo = {id(x): x.detach().clone() for x in kept if not x.is_leaf}  # or deepcopy refuses
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        python_state, numpy_state = python_random.getstate(), np.random.get_state()
         with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
             rng = np.random.default_rng([self.args.seed, self.step, stream])
             yield copy.deepcopy(agent, memo), rng
-        random.setstate(python_state)
+        python_random.setstate(python_state)
         np.random.set_state(numpy_state)
 
     def log(self, values: dict[str, float]) -> None:

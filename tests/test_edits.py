@@ -201,6 +201,10 @@ def test_a_module_added_to_drqs_networks_is_trained(renderer):
     ].any()
 
 
+def test_an_edit_keeps_its_own_meaning_of_random():
+    assert edited(after("import os", "from numpy import random")).random is np.random
+
+
 def test_a_second_head_does_not_move_oni():
     head = after(
         "        self.output = nn.Linear(args.hidden_dim, num_actions)  # position -1",

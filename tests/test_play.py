@@ -33,7 +33,8 @@ def test_the_score_is_the_stored_networks(finished, capsys):
 
 @pytest.mark.parametrize("draw", ["random.randrange(6)", "np.random.randint(6)"])
 def test_the_seed_decides_what_an_edit_draws_from_a_global_generator(finished, draw):
-    mine = edited((".argmax(dim=1).tolist()", f".argmax(dim=1).mul(0).add({draw}).tolist()"))
+    drawn = ".argmax(dim=1).tolist()", f".argmax(dim=1).mul(0).add({draw}).tolist()"
+    mine = edited(("import os\n", "import os\nimport random\n"), drawn)
     first, second = (
         scores(finished, "--eval-steps", "2k", script=Path(mine.__file__)) for _ in "12"
     )
