@@ -17,46 +17,66 @@ default from the code of its reference 32 (Gogianu et al. 2021), and "ours" a ch
 """
 
 import copy
+import hashlib
+import json
 import os
-from dataclasses import dataclass
+import random as python_random  # an edit may give the name `random` to NumPy's
+import re
+import sys
+import threading
+import zipfile
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from importlib.metadata import distributions
+from inspect import isroutine
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, cast, get_args, get_type_hints
 
+import filelock
 import gymnasium as gym
 import minatar.gym
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
+import tyro
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import Tensor, nn
+from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 import oni
 
 
-@dataclass
+@dataclass  # a flag that is Annotated has its type, then its least and its greatest value
 class Args:
     """Train DQN-ONI on MinAtar. Counts are agent steps unless their help says otherwise."""
 
     # Run
     env_id: str = "MinAtar/Asterix-v0"
     """asterix, space_invaders or seaquest (the paper's games), breakout or freeway"""
-    seed: int = 1
+    seed: Annotated[int, 0, 2**32 - 1] = 1
     """decides the initial weights, the games, exploration and sampling"""
     exp_name: str = ""
     """a label to put before the name of the run's folder"""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
-    threads: int = int(os.getenv("OMP_NUM_THREADS", "").split(",")[0] or 1)
+    threads: Annotated[int, 1, 8192] = int(os.getenv("OMP_NUM_THREADS", "").split(",")[0] or 1)
     """CPU threads, by default OMP_NUM_THREADS or 1; another count rounds differently"""
     track: bool = False
     """also log to Weights & Biases, in the project that WANDB_PROJECT names"""
-    total_timesteps: int = 5_000_000
+    total_timesteps: Annotated[int, 1, np.inf] = 5_000_000
     """length of the run (snrl)"""
     run_dir: str | None = None
     """where the run is stored; by default a new folder under runs/"""
     resume: bool = False
     """continue this command's run from its last checkpoint"""
-    checkpoint_frequency: int = 100_000
+    checkpoint_frequency: Annotated[int, 0, np.inf] = 100_000
     """steps between checkpoints, each taken when the game in progress ends; 0 for none (ours)"""
 
     # ONI
@@ -64,60 +84,58 @@ class Args:
     """--no-oni is plain DQN, from the same initial weights"""
     oni_layers: tuple[int, ...] = (-2,)
     """positions from the output: -2 is the hidden layer, -3 the last convolution (Section 3.5)"""
-    oni_iterations: int = 1
+    oni_iterations: Annotated[int, 0, 20] = 1
     """Newton steps T (Section 4.2); 0 only centres and scales"""
 
     # Network
-    conv_layers: int = 1
+    conv_layers: Annotated[int, 1, 4] = 1
     """unpadded 3 x 3 convolutions (snrl)"""
-    conv_channels: int = 16
+    conv_channels: Annotated[int, 1, 256] = 16
     """channels of each convolution (snrl)"""
-    hidden_dim: int = 128
+    hidden_dim: Annotated[int, 1, 8192] = 128
     """units of the hidden layer (snrl)"""
 
     # DQN
-    gamma: float = 0.99
+    gamma: Annotated[float, 0, 1] = 0.99
     """discount factor (Table 1)"""
-    train_frequency: int = 4
+    train_frequency: Annotated[int, 1, np.inf] = 4
     """steps between updates (Table 1)"""
-    target_network_frequency: int = 8_000
+    target_network_frequency: Annotated[int, 1, np.inf] = 8_000
     """steps between copies to the target network (Table 1)"""
-    start_e: float = 1.0
+    start_e: Annotated[float, 0, 1] = 1.0
     """exploration rate through the warm-up (Table 1)"""
-    end_e: float = 0.01
+    end_e: Annotated[float, 0, 1] = 0.01
     """final exploration rate (Table 1)"""
-    exploration_steps: int = 250_000
+    exploration_steps: Annotated[int, 0, np.inf] = 250_000
     """the step, counting the warm-up, by which the rate has decayed linearly (Table 1)"""
-    learning_starts: int = 20_000
+    learning_starts: Annotated[int, 0, np.inf] = 20_000
     """warm-up steps before the first update (Table 1)"""
-    buffer_size: int = 1_000_000
+    buffer_size: Annotated[int, 1, np.inf] = 1_000_000
     """frames in the replay, one from each step and one from each reset (Table 1)"""
-    batch_size: int = 32
+    batch_size: Annotated[int, 1, 8192] = 32
     """transitions per update (Table 1)"""
-    history_length: int = 4
+    history_length: Annotated[int, 1, 8192] = 4
     """frames in an observation, one from each of the last steps (Table 1)"""
-    learning_rate: float = 2.5e-4
+    learning_rate: Annotated[float, 1e-30, 1e30] = 2.5e-4
     """Adam's learning rate (Table 1)"""
-    adam_eps: float = 3.125e-4
+    adam_eps: Annotated[float, 1e-30, 1e30] = 3.125e-4
     """Adam's damping term (Table 1)"""
     action_repeat: ClassVar[int] = 1  # frames in a step; not a flag
 
     # Evaluation
-    eval_frequency: int = 125_000
+    eval_frequency: Annotated[int, 0, np.inf] = 125_000
     """steps between evaluations (snrl), with one more at the last step; 0 for none"""
-    eval_steps: int = 125_000
+    eval_steps: Annotated[int, 1, np.inf] = 125_000
     """steps of an evaluation (Table 1), after which games in progress are played to their end"""
-    eval_epsilon: float = 0.001
+    eval_epsilon: Annotated[float, 0, 1] = 0.001
     """exploration rate in evaluation (Table 1)"""
-    max_episode_steps: int = 27_000
+    max_episode_steps: Annotated[int, 1, np.inf] = 27_000
     """time limit of a game, in training and in evaluation (ours)"""
     capture_video: bool = False
     """save a GIF of one game at each evaluation"""
 
 
 # Network
-
-
 class QNetwork(nn.Module):
     """Q(s, ·). Figure 1's encoder cannot take a 10 x 10 input, so this one is snrl's."""
 
@@ -151,7 +169,6 @@ class QNetwork(nn.Module):
 
 
 # Agent
-
 Batch = tuple[np.ndarray, ...]  # obs, action, reward, next_obs, terminated
 
 
@@ -223,8 +240,6 @@ class Agent:
 
 
 # Replay
-
-
 class Replay:
     """A ring that stores each frame once, with the action and reward that led to it."""
 
@@ -240,12 +255,13 @@ class Replay:
 
     def add_first(self, frame: np.ndarray) -> None:
         i = self.count % self.size
-        self.frame[i], self.age[i] = frame, 0
+        np.copyto(self.frame[i], frame, "safe")  # unlike `=`, it refuses to round floats to bytes
+        self.age[i] = 0
         self.count += 1
 
     def add(self, action: int, reward: float, next_frame: np.ndarray, terminated: bool) -> None:
         i = self.count % self.size
-        self.frame[i], self.age[i] = next_frame, self.age[i - 1] + 1
+        self.frame[i], self.age[i] = next_frame, self.age[i - 1] + 1  # slot -1 is the ring's last
         self.action[i], self.reward[i], self.terminated[i] = action, reward, terminated
         self.count += 1
 
@@ -258,7 +274,7 @@ class Replay:
             i[first] = rng.integers(oldest, self.count, first.sum()) % self.size
         # Look back no further than that first frame, which repeats, as it does in `Game.reset`.
         back = np.minimum(np.arange(self.history_length, -1, -1), self.age[i, None])
-        frames = self.frame[i[:, None] - back]
+        frames = self.frame[i[:, None] - back]  # below slot 0, NumPy goes on from the ring's last
         return frames[:, :-1], self.action[i], self.reward[i], frames[:, 1:], self.terminated[i]
 
 
@@ -268,14 +284,8 @@ def capacity(args: Args) -> int:
 
 
 # Environment and score
-
-GAMES = {
-    "Asterix": "asterix",
-    "Breakout": "breakout",
-    "Freeway": "freeway",
-    "Seaquest": "seaquest",
-    "SpaceInvaders": "space_invaders",
-}
+NAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
+GAMES = {name.title().replace("_", ""): name for name in NAMES}  # by the name in their ids
 REFERENCE_SCORES = {  # Section 4.1: random, max. They are for -v0, which has all six actions.
     "MinAtar/Asterix-v0": (0.49, 78.90),
     "MinAtar/SpaceInvaders-v0": (2.86, 360.92),
@@ -334,7 +344,6 @@ class Game:
 
 
 # Evaluation
-
 EVAL_GAMES = 32  # played side by side, so that one call of the network serves them all
 VIDEO_FRAMES = 2_000  # at most, one from each step
 
@@ -366,9 +375,9 @@ def evaluate(
 
 
 # Training
-
 LOG_FREQUENCY = 1_000  # steps
 STATISTICS_BATCH = 256  # transitions
+EVALUATION, STATISTICS = 1, 2  # part of the seeds of their generators, which keeps the two apart
 
 
 def epsilon_at(step: int, args: Args) -> float:
@@ -411,12 +420,12 @@ def train(args: Args) -> Path:
             if run.every(LOG_FREQUENCY) or run.every(args.eval_frequency):
                 run.log({"charts/SPS": run.speed(), "charts/epsilon": epsilon})
                 if learning:
-                    with run.aside(stream=2) as (twin, own_rng):
-                        run.log(twin.statistics(replay.sample(STATISTICS_BATCH, own_rng)))
+                    with run.aside(STATISTICS) as (agent_copy, own_rng):
+                        run.log(agent_copy.statistics(replay.sample(STATISTICS_BATCH, own_rng)))
             if run.every(args.eval_frequency):
                 film: list[Image.Image] | None = [] if args.capture_video else None
-                with run.aside(stream=1) as (twin, own_rng):
-                    scores = evaluate(twin, args, own_rng, film)
+                with run.aside(EVALUATION) as (agent_copy, own_rng):
+                    scores = evaluate(agent_copy, args, own_rng, film)
                 run.log({"eval/episodic_return": (score := float(np.mean(scores)))})
                 if args.env_id in REFERENCE_SCORES:
                     run.log({"eval/normalized_score": normalized_score(args.env_id, score)})
@@ -425,156 +434,98 @@ def train(args: Args) -> Path:
 
 
 # The method ends here. What follows checks the settings and keeps the run's folder.
-# ruff: noqa: E402
-
-import glob
-import hashlib
-import json
-import math
-import random as python_random  # an edit may give the name `random` to NumPy's
-import re
-import sys
-import textwrap
-import threading
-import time
-import zipfile
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
-from datetime import datetime
-from fractions import Fraction
-from importlib.metadata import version
-from importlib.util import find_spec
-from inspect import isroutine
-from typing import get_type_hints
-
-import filelock
-import psutil
-import tyro
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-LIBRARIES = ("torch", "numpy", "gymnasium", "minatar", "tensorboard", "tyro")
-VIDEO_MS = 60  # for each image of a GIF
-
-
-def resolve_env_id(typed: str) -> str:
-    """The Gymnasium id of a game, in whatever case and punctuation it was typed."""
-    letters = re.sub(r"[\W_]", "", typed.lower()).removeprefix("minatar")
-    letters = re.sub("^invaders", "spaceinvaders", letters)  # the paper's name
-    for game in GAMES:
-        if match := re.fullmatch(f"{game.lower()}(v[01])?", letters):
-            return f"MinAtar/{game}-{match[1] or 'v0'}"
-    sys.exit(f"--env-id {typed!r} is no MinAtar game; choose from {', '.join(GAMES.values())}")
 
 
 def resolve(args: Args) -> Args:
     """The settings in their one clean form, on any machine. A bad one ends the program."""
-    args = replace(args, env_id=resolve_env_id(args.env_id))
-    require(args, "conv_layers", 1, 4)
-    require(args, "conv_channels", 1, 256)
-    require_common(args, depth=args.conv_layers + 2)
-    require(args, "buffer_size", args.batch_size + args.history_length + 1)
-    require(args, "start_e end_e eval_epsilon", 0, 1)
-    require(args, "adam_eps", 1e-30, 1e30)
-    require(args, "target_network_frequency eval_steps", 1)
-    require(args, "learning_starts", 0)
-    return args
-
-
-def remarks(args: Args) -> list[str]:
-    known = args.env_id in REFERENCE_SCORES
-    return [] if known else ["This game has no reference scores, and so no normalized score"]
+    if args.buffer_size < (least := args.batch_size + args.history_length + 1):
+        raise Stop(f"--buffer-size takes ints from {least}, not {args.buffer_size}")
+    letters = re.sub(r"[\W_]|minatar|space", "", args.env_id.lower())  # the paper says "invaders"
+    for game in GAMES:
+        if match := re.fullmatch(f"{game.lower().removeprefix('space')}(v[01])?", letters):
+            env_id = f"MinAtar/{game}-{match[1] or 'v0'}"
+            return checked(replace(args, env_id=env_id), depth=args.conv_layers + 2)
+    raise Stop(f"--env-id takes a MinAtar game ({', '.join(NAMES)}), not {args.env_id!r}")
 
 
 # Flags, folder and checkpoint. From here on, the three scripts are the same to the letter.
-
-FORMAT_VERSION = 2  # of args.json, checkpoint.pt and model.pt
-MAY_CHANGE = "run_dir|resume|device|threads|track|total_timesteps|(checkpoint|capture|eval)_.*"
+FORMAT_VERSION = 3  # of args.json, checkpoint.pt and model.pt
+MAY_CHANGE = {"run_dir", "resume", "device", "threads", "track", "total_timesteps", "capture_video"}
+MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes"}
+# Members that a resume leaves as they are built: a copy of --device, and layers' caches and hooks.
+UNSAVED = {"device", "_last", "_flat_weight_refs", *(x for x in vars(nn.Module()) if "hook" in x)}
+VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the first on the path wins
+# A run's code, as it was imported: this script, oni.py, and what it imports from beside itself.
+IMPORTS = re.findall(r"\n *(?:from|import) (\w+)", Path(__file__).read_text("utf-8"))
+FILES = [Path(__file__), Path(oni.__file__), *(Path(__file__).parent / f"{x}.py" for x in IMPORTS)]
+CODE = {path.name: path.read_text("utf-8") for path in FILES if path.exists()}
+SCRIPT, DIGEST = FILES[0], hashlib.sha256("".join(CODE.values()).encode()).hexdigest()[:12]
 # What an edit adds to a checkpoint may hold NumPy's arrays and numbers. These are what builds them.
 NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0]]
 torch.serialization.add_safe_globals(NUMPY + [type(np.dtype(x)) for x in "?bBhHiIlLqQefd"])
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class Stop(SystemExit, Exception):
+    """Ends the program with one line. As an Exception, it also reaches the parent of a pool."""
 
 
 def parse_flags(words: list[str] | None = None) -> Args:
     """tyro's flags. 1000000 may also be 1,000,000, 1e6 or 1M, and -2 -3 may be -2,-3 or [−2&−3]."""
 
     def count(words: list[str]) -> int:
-        text = re.sub(r"[,_ ](\d{3})(?!\d)", r"\1", words[0].strip().lower())
+        text = re.sub(r"[,_ ](?=\d{3}(?!\d))|\.0$", "", words[0].strip().lower())
         text = text.replace("k", "e3").replace("m", "e6")
-        if not re.fullmatch(r"[+-]?\d+(\.0|(\.\d+)?e\+?\d\d?)?", text) or Fraction(text) % 1:
-            raise ValueError(f"{words[0]} is no whole number such as 250000, 250k or 2.5e5")
-        return int(Fraction(text))
+        return int(float(text)) if "e" in text and float(text).is_integer() else int(text)
 
     def several(words: list[str]) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"[^\s,&()\[\]]+", " ".join(words).replace("−", "-"))))
 
     Spec = tyro.constructors.PrimitiveConstructorSpec
-    specs: dict[Any, Any] = {
-        int: Spec(1, "INT", count, np.isscalar, lambda x: [str(x)]),
-        tuple[int, ...]: Spec("*", "INT ...", several, np.iterable, lambda x: list(map(str, x))),
-    }
+    one: Any = Spec(1, "INT", count, np.isscalar, lambda x: [str(x)])
+    many: Any = Spec("*", "INT ...", several, np.iterable, lambda x: list(map(str, x)))
     registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: specs.get(info.type))
+    registry.primitive_rule(lambda info: {int: one, tuple[int, ...]: many}.get(info.type))
     return tyro.cli(Args, args=words, registry=registry)
 
 
-def require(args: Args, names: str, low: float, high: float = 1e15) -> None:
-    """Keep these settings in range, and give them their type: from Python, 1e6 is a float."""
-    for name in names.split():
-        value, kind = getattr(args, name), get_type_hints(Args)[name]
-        if not low <= value <= high or kind(value) != value:
-            sys.exit(f"{flag(name)} takes {kind.__name__}s from {low} to {high:.10g}, not {value}")
-        setattr(args, name, kind(value))
-
-
-def require_common(args: Args, depth: int) -> None:
-    """The checks that do not depend on the agent, but for how many layers ONI can reach."""
-    require(args, "seed", 0, 2**32 - 1)
-    require(args, "total_timesteps train_frequency max_episode_steps", 1)
-    require(args, "exploration_steps eval_frequency checkpoint_frequency", 0)
-    require(args, "threads history_length batch_size hidden_dim", 1, 8192)
-    require(args, "learning_rate", 1e-30, 1e30)
-    require(args, "gamma", 0, 1)
-    require(args, "oni_iterations", 0, 20)
-    args.oni_layers = layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
+def checked(args: Args, depth: int) -> Args:
+    """Hold each setting to the range on its field, and ONI to the `depth` layers that it has."""
+    for name, hint in get_type_hints(Args, include_extras=True).items():
+        if len(getattr(hint, "__metadata__", ())) == 2:
+            (kind, low, high), x, flag = get_args(hint), getattr(args, name), name.replace("_", "-")
+            if not low <= x <= high or kind(x) != x:
+                raise Stop(f"--{flag} takes {kind.__name__}s from {low} to {high}, not {x}")
+            setattr(args, name, kind(x))  # from Python, 1e6 is a float
+    layers = tuple(sorted(set(map(int, args.oni_layers)), reverse=True))
     if not layers or not -depth <= min(layers) <= max(layers) <= -1:
-        sys.exit(f"--oni-layers takes positions from -{depth} to -1, such as -2 -3, not {layers}")
+        raise Stop(f"--oni-layers takes positions -{depth} to -1, such as -2 -3, not {layers}")
     if args.capture_video and not args.eval_frequency:
-        sys.exit("--capture-video films an evaluation, so --eval-frequency must be above 0")
-    if not re.fullmatch(r'[^/\\:*?"<>|\x00-\x1f]{0,40}', args.exp_name):
-        sys.exit('--exp-name names a folder: at most 40 characters, and none of / \\ : * ? " < > |')
+        raise Stop("--capture-video films an evaluation, so --eval-frequency must be above 0")
+    if len(args.exp_name) > 40 or set(args.exp_name) & set('/\\:*?"<>|\n'):
+        raise Stop('--exp-name names a folder: at most 40 characters, and none of /\\:*?"<>|')
+    return replace(args, oni_layers=layers)
 
 
 def prepare(args: Args, game: Game) -> Args:
     """Set this machine up for the run, or refuse it; and choose the device and the folder."""
-    memory, frame = psutil.virtual_memory().total, math.prod(game.frame_shape)
-    if capacity(args) * frame > memory:
-        fits = f"{memory / 1e9:,.1f} GB, or room for under {memory // frame:,}"
-        sys.exit(f"--buffer-size needs {capacity(args) * frame / 1e9:,.1f} GB, and there is {fits}")
-    if args.track and not find_spec("wandb"):
-        sys.exit("--track needs Weights & Biases: pip install wandb")
-
+    needed, memory = capacity(args) * np.prod(game.frame_shape), psutil.virtual_memory().total
+    if needed > memory:
+        raise Stop(f"--buffer-size needs {needed / 1e9:.1f} GB, and there is {memory / 1e9:.1f} GB")
+    if args.track and "wandb" not in VERSIONS:
+        raise Stop("--track needs Weights & Biases: pip install wandb")
     device, gpus = args.device.strip().lower().replace("gpu", "cuda"), torch.cuda.device_count()
     usable = torch.cuda.is_available()
     devices = ["cuda", *(f"cuda:{i}" for i in range(gpus)), "cpu"] if usable else ["cpu"]
     if gpus and not usable and device != "cpu":
         print(f"The GPU cannot be used: its driver may be too old for CUDA {torch.version.cuda}")
     if device not in ("auto", *devices):
-        sys.exit(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
+        raise Stop(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.set_num_threads(args.threads)
-    torch.backends.cudnn.deterministic = True
-    device = devices[0] if device == "auto" else device
-    return replace(args, device=device, run_dir=str(choose_folder(args)))
+    torch.backends.cudnn.deterministic, torch.backends.cuda.matmul.allow_tf32 = True, False
+    folder = Path(args.run_dir or choose_folder(args)).expanduser()
+    return replace(args, device=devices[0] if device == "auto" else device, run_dir=str(folder))
 
 
 def seed_globals(seed: int) -> None:
@@ -584,22 +535,20 @@ def seed_globals(seed: int) -> None:
     np.random.seed(python_random.getrandbits(32))  # `seed` itself would repeat torch's bits
 
 
-def variant(args: Args) -> str:
-    positions = "".join(map(str, args.oni_layers))
-    return f"oni{positions}_T{args.oni_iterations}" if args.oni else "plain"
-
-
 def choose_folder(args: Args) -> Path:
-    """--run-dir; else, to resume, the furthest run with these settings; else a new folder."""
-    if args.run_dir:
-        return Path(args.run_dir).expanduser()
-    renamed = re.sub("^(dqn_oni_minatar|dqn_oni_atari|drqv2_oni_dmc)$", "", Path(__file__).stem)
-    parts = [args.exp_name, renamed, args.env_id.split("/")[-1], variant(args), f"seed{args.seed}"]
-    name = "__".join(filter(None, parts))
-    earlier = sorted(Path("runs").glob(f"{glob.escape(name)}__*/args.json")) if args.resume else []
-    if same := [path.parent for path in earlier if not conflicts(args, read(path))]:
-        return max(same, key=lambda folder: max(last_frames(folder).values(), default=0))
-    return Path("runs", f"{name}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+    """To resume, the furthest run with these settings and this code; else a new folder."""
+    positions = "".join(map(str, args.oni_layers))
+    variant = f"oni{positions}_T{args.oni_iterations}" if args.oni else "plain"
+    renamed = re.sub("^(dqn_oni_minatar|dqn_oni_atari|drqv2_oni_dmc)$", "", SCRIPT.stem)
+    parts = [args.exp_name, renamed, args.env_id.split("/")[-1], variant, f"seed{args.seed}"]
+    name = "__".join(filter(None, parts)) + "__"
+    named = [x for x in sorted(Path("runs").glob("*/args.json")) if x.parent.name.startswith(name)]
+    alike = [x.parent for x in named if args.resume and not conflicts(args, read(x))]
+    if same := [x for x in alike if read(x / "args.json").get("digest", "").endswith(DIGEST)]:
+        return max(same, key=lambda folder: max(points(folder), default=(0,))[0])
+    if alike:
+        raise Stop(f"The code has changed: drop --resume, or go on with --run-dir {alike[-1]}")
+    return Path("runs", f"{name}{datetime.now():%Y%m%d-%H%M%S-%f}")
 
 
 def settings(args: Args) -> dict[str, Any]:
@@ -609,31 +558,28 @@ def settings(args: Args) -> dict[str, Any]:
 def conflicts(args: Args, stored: dict[str, Any]) -> list[str]:
     """The flags that keep `args` from continuing a stored run. One added since had its default."""
     old, new = settings(Args()) | json.loads(json.dumps(stored["args"])), settings(args)
-    changed = [x for x in old if not re.fullmatch(MAY_CHANGE, x) and old[x] != new.get(x, ...)]
-    return [f"{flag(x)} was {old[x]}, not {new.get(x, 'a flag of this script')}" for x in changed]
+    changed = [x for x in old if x not in MAY_CHANGE and old[x] != new.get(x, ...)]
+    return [f"--{x.replace('_', '-')} was {old[x]}, not {new.get(x, 'gone')}" for x in changed]
 
 
-def last_frames(folder: Path) -> dict[str, int]:
-    """Where each curve ends."""
+def points(folder: Path) -> list[tuple[int, str, float]]:
     events = EventAccumulator(str(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
-    return {tag: max(x.step for x in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
+    return [(x.step, tag, x.value) for tag in events.Tags()["scalars"] for x in events.Scalars(tag)]
 
 
 def read(path: Path) -> dict[str, Any]:
     """The content of args.json, checkpoint.pt or model.pt."""
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        elif zipfile.ZipFile(path).testzip():  # torch.load does not look at the checksums
-            raise ValueError("a checksum is wrong")
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        if content["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer release wrote it")
-    except Exception as error:
-        sys.exit(f"Cannot read {path} ({error}); nothing was changed")
+    if path.suffix == ".json":
+        content = json.loads(path.read_bytes())
+    elif not zipfile.is_zipfile(path) or zipfile.ZipFile(path).testzip():  # torch.load does not
+        raise Stop(f"Cannot read {path}: it is cut short or fails its checksums")
+    else:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if content["format_version"] > FORMAT_VERSION:
+        raise Stop(f"Cannot read {path}: a newer release wrote it")
     if content["format_version"] == 1 and "agent" in content:
         content["agent"]["optimizer"] = content["agent"].pop("adam")
+        del content["event_sizes"]  # where it would have cut the curves
     return content
 
 
@@ -650,7 +596,7 @@ def write(path: Path, args: Args, **content: Any) -> None:
             file.flush()
             os.fsync(file.fileno())
         if path.suffix == ".pt" and (unsafe := get_unsafe_globals_in_checkpoint(partial)):
-            sys.exit(f"{path.name} cannot hold {', '.join(unsafe)}: see docs/editing.md")
+            raise Stop(f"{path.name} cannot hold {', '.join(unsafe)}: see docs/editing.md")
         partial.replace(path)
     except RuntimeError as error:  # torch.save hides a full disk, or Ctrl-C, behind its own error
         raise error.__context__ or error from None
@@ -658,42 +604,57 @@ def write(path: Path, args: Args, **content: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
-def state_of(x: Any) -> Any:
-    """All that can change in `x`, with whatever an edit has added."""
-    if hasattr(x, "state_dict"):
-        return x.state_dict()
+def state_of(x: Any, name: str, pieces: dict[str, Any]) -> Any:
+    """All that can change in `x`. `pieces` gets each object on the way, by name: .agent.target"""
+    pieces[name] = x
     if isinstance(x, np.random.Generator):
         return x.bit_generator.state
-    if isinstance(x, list | deque):
-        return [state_of(item) for item in x]
-    if not isinstance(x, dict) and (isinstance(x, Tensor) or not hasattr(x, "__dict__")):
-        return x
+    if hasattr(x, "state_dict") and not isinstance(x, nn.Module):
+        return x.state_dict()
+    if isinstance(x, list | deque) or type(x) is tuple:
+        items = [state_of(item, f"{name}.{i}", pieces) for i, item in enumerate(x)]
+        return tuple(items) if isinstance(x, tuple) else items
+    members = x if isinstance(x, dict) else getattr(x, "__dict__", None)
+    if members is None or isinstance(x, Tensor | python_random.Random):
+        return x.cpu() if isinstance(x, Tensor) else x  # `write` refuses a kind that is unknown
     state = {}
-    for name, y in (x if isinstance(x, dict) else vars(x)).items():
+    for key, y in members.items():
         if isinstance(x, Replay) and isinstance(y, np.ndarray) and y.shape[:1] == x.age.shape:
-            state[name] = torch.from_numpy(y[: x.count])  # the slots that are filled, with no copy
-        elif not isinstance(y, Args | str | Path | torch.device) and not isroutine(y):
-            state[name] = state_of(y)
-    return state
+            state[key] = torch.from_numpy(y[: x.count])  # the slots that are filled, with no copy
+        elif not (isinstance(y, Args | Run | Path | type) or isroutine(y) or key in UNSAVED):
+            state[key] = state_of(y, f"{name}.{key}", pieces)
+    # A network's state dict leaves out its plain attributes, and which parameters are frozen.
+    return x.state_dict() | {"": state} if isinstance(x, nn.Module) else state
 
 
-def restore(x: Any, state: Any) -> Any:
-    """`x`, put back as `state_of` found it: in place, where others may refer to it."""
+def restore(x: Any, state: Any, name: str, made: dict[str, str]) -> Any:
+    """`x`, put back as `state_of` found it: in place, as others may refer to it, unless `made`."""
+    if isinstance(x, nn.Module):
+        restore(vars(x), state.pop("", {}), name, made)
     if hasattr(x, "load_state_dict"):
         x.load_state_dict(copy.deepcopy(state))  # or Adam would keep the file mapped
     elif isinstance(x, np.random.Generator):
         x.bit_generator.state = state
-    elif isinstance(x, list | deque):
-        items = [restore(x[i] if i < len(x) else None, y) for i, y in enumerate(state)]
+    elif type(state) in (list, tuple):
+        old = dict(enumerate(x or ()))
+        items = [restore(old.get(i), y, f"{name}.{i}", made) for i, y in enumerate(state)]
+        if not isinstance(x, list | deque):
+            return type(state)(items)
         x.clear()
         x.extend(items)
-    elif isinstance(x, np.ndarray) and isinstance(state, Tensor):
-        x[: len(state)] = state.numpy()
-    elif isinstance(x, Tensor):
-        x.data = state.to(x.device, copy=True)
-    elif isinstance(x, dict) or hasattr(x, "__dict__"):
+    elif isinstance(state, dict):
+        x = {} if x is None else x
         members = x if isinstance(x, dict) else vars(x)
-        members.update({name: restore(members.get(name), y) for name, y in state.items()})
+        for key, y in state.items():
+            if key not in members and f"{name}.{key}" not in made:
+                raise Stop(f"The checkpoint has {name}.{key}, which this script lacks")
+            members[key] = restore(members.get(key), y, f"{name}.{key}", made)
+    elif isinstance(x, np.ndarray) and name not in made:
+        x[tuple(map(slice, state.shape))] = state  # of the replay, only the filled slots are stored
+    elif isinstance(x, Tensor) and name not in made and 0 not in x.stride():  # as after `expand`
+        x.requires_grad_(state.requires_grad).data.copy_(state)
+    elif isinstance(state, Tensor):
+        return state.to(made.get(name, getattr(x, "device", "cpu")), copy=True)
     else:
         return copy.deepcopy(state)
     return x
@@ -703,142 +664,153 @@ class Run:
     """A run's folder: its settings, its curves, and checkpoints of all that the rest depends on."""
 
     def __init__(self, args: Args, parts: Callable[[], dict[str, Any]]) -> None:
-        self.args, self.parts = args, parts  # a function, so that the loop may replace a part
-        self.folder, self.step = Path(str(args.run_dir)), 0
-        text = Path(__file__).read_text("utf-8") + Path(oni.__file__).read_text("utf-8")
-        self.digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+        self.args, self.parts = replace(args), parts  # the loop may change `args`, or swap a part
+        self.folder, self.step, self.digest = Path(str(args.run_dir)), 0, DIGEST
+        self.built: dict[str, Any] = {}  # the pieces that a resume will build again
+        state_of(parts(), "", self.built)
+        if odd := [k for k, x in parts().items() if np.isscalar(x) or type(x) in (set, tuple)]:
+            raise Stop(f"A resume cannot set {', '.join(odd)} in `train`: keep it on the agent")
 
     @contextmanager
     def open(self) -> Iterator["Run"]:
         """Hold the folder against other processes, and go to where its run has got."""
-        folder, lock = self.folder, self.folder / ".lock"
         try:
-            with filelock.FileLock(lock, timeout=0), ExitStack() as self.closing:
-                if finished := self.is_finished():
-                    self.step = self.args.total_timesteps
-                    print(f"{folder} is finished; a larger --total-timesteps extends it")
-                else:
-                    self.start()
+            with filelock.FileLock(self.folder / ".lock", timeout=0), ExitStack() as closing:
+                unfinished = self.start(closing)
                 yield self
-                if not finished:
+                if unfinished:
                     self.save("model.pt", weights=self.parts()["agent"].online.cpu().state_dict())
-        except filelock.Timeout:
-            sys.exit(f"{folder} is in use by a live run. If you are sure of none, remove {lock}")
+        except filelock.Timeout as error:
+            raise Stop(f"{self.folder} is in use: a live run holds {error.lock_file}") from None
         except OSError as error:
-            sys.exit(f"Cannot go on in --run-dir {folder}: {error}")
+            raise Stop(f"Cannot go on in --run-dir {self.folder}: {error}") from None
         except KeyboardInterrupt:
-            print(f"Interrupted. To continue {folder}, run the same command with --resume")
+            print(f"Interrupted. To continue {self.folder}, run the same command with --resume")
             sys.exit(130)
 
-    def is_finished(self) -> bool:
-        """Also refuses a folder that holds any run but the one to resume."""
-        folder, model = self.folder, self.folder / "model.pt"
+    def stored(self, name: str) -> dict[str, Any]:
+        """A file of the run that these settings continue. That of any other run is refused."""
+        if not self.args.resume:
+            raise Stop(f"{self.folder} holds a run: add --resume, or choose another --run-dir")
+        if changed := conflicts(self.args, content := read(self.folder / name)):
+            raise Stop(f"Cannot resume {self.folder}: {'; '.join(changed)}")
+        return content
+
+    def start(self, closing: ExitStack) -> bool:
+        """Restore the checkpoint, if there is one, and open the log. False if the run is over."""
+        args, folder, total = self.args, self.folder, self.args.total_timesteps
         if any(any(folder.glob(x)) for x in ("args.json", "checkpoint.pt", "model.pt", "events.*")):
-            if not self.args.resume:
-                sys.exit(f"{folder} holds a run: add --resume, or choose another --run-dir")
-            if changed := conflicts(self.args, stored := read(folder / "args.json")):
-                sys.exit(f"Cannot resume {folder}: {'; '.join(changed)}")
-            texts = stored.get("digest", self.digest)
-            if not texts.endswith(self.digest):
-                print("oni.py or the script has changed; the points that this run has logged stay")
-                texts += f"+{self.digest}"
-            self.digest = texts
-        return model.exists() and read(model)["step"] >= self.args.total_timesteps
-
-    def start(self) -> None:
-        args, folder = self.args, self.folder
+            self.digest = self.stored("args.json").get("digest", "unknown")
+        if (folder / "model.pt").exists() and self.stored("model.pt")["step"] >= total:
+            print(f"{folder} is finished; a larger --total-timesteps extends it")
+            self.step = total
+            return False
         if (folder / "checkpoint.pt").exists():
-            self.load(read(folder / "checkpoint.pt"))
-        elif args.resume:
-            print("No checkpoint has these settings, so the run starts from the beginning")
-        about = {"script": Path(__file__).name, "digest": self.digest, "defaults": settings(Args())}
-        write(folder / "args.json", args, versions={x: version(x) for x in LIBRARIES}, **about)
-
+            saved = self.stored("checkpoint.pt")
+            self.step, made = saved["step"], saved.get("made", {})
+            if self.step > total:
+                raise Stop(f"--total-timesteps must be at least {self.step:,}, where the run is")
+            parts = {x: saved[x] for x in saved.keys() - {"format_version", "args", "step", "made"}}
+            restore(self.parts(), parts, "", {x: args.device if made[x] else "cpu" for x in made})
+        if not self.digest.endswith(DIGEST):
+            print("The code has changed: from here on, this run mixes the two")
+            self.digest += f"+{DIGEST}"
+        about = {"script": SCRIPT.name, "digest": self.digest, "defaults": settings(Args())}
+        write(folder / "args.json", args, versions=VERSIONS, **about)
         size = tqdm.format_sizeof(self.parts()["replay"].frame.nbytes, "B")
-        print(f"{variant(args)} on {args.env_id}, seed {args.seed}", *remarks(args), sep="\n")
-        print(f"Device {args.device}, threads {args.threads}", end=". ")
-        print(f"The replay needs up to {size} of memory, and a checkpoint twice that of disk")
-        print(f"Steps {self.step:,} to {args.total_timesteps:,}, logged in {folder}")
+        print(f"Device {args.device}, threads {args.threads}. Replay {size}, twice that on disk")
+        print(f"From {self.step or 'the beginning'} to step {total}, logged in {folder}")
+
+        logged, frame = points(folder), self.step * args.action_repeat
+        self.ends = defaultdict(lambda: -1, {tag: at for at, tag, _ in sorted(logged)})
+        again = [x for x in logged if x[0] > frame and x[1].startswith("losses/")]
+        self.losses = {(at, tag): loss for at, tag, loss in reversed(again)}
+        if self.step and not self.losses:
+            print("No loss is logged past the checkpoint, so this resume cannot check itself")
         if args.track:
             import wandb
 
-            self.closing.enter_context(
-                wandb.init(
-                    name=folder.name, config=settings(args), dir=folder, sync_tensorboard=True
-                )
-            )
-        self.logged = last_frames(folder)
-        self.writer = self.closing.enter_context(SummaryWriter(folder, flush_secs=10))
-        text = textwrap.indent(json.dumps(settings(args), indent=0), "    ")  # a code block
-        self.writer.add_text("hyperparameters", text, self.step * args.action_repeat)
+            tracker = wandb.init(name=folder.name, config=settings(args), sync_tensorboard=True)
+            closing.enter_context(tracker)
+        self.writer = closing.enter_context(SummaryWriter(folder, flush_secs=10))
+        self.writer.add_text("hyperparameters", f"    {json.dumps(settings(args))}")
+        return True
 
     def steps(self) -> Iterator[int]:
         """The steps that are left. After the first game to end in each period, a checkpoint."""
         first, total, period = self.step, self.args.total_timesteps, self.args.checkpoint_frequency
-        self.began = first, time.perf_counter()
-        left = range(first + 1, total + 1)
-        for step in tqdm(left, initial=first, total=total, disable=None, smoothing=0):
-            if self.parts()["game"].over:  # so a checkpoint need not hold the global generators
+        began = datetime.now(UTC)
+        self.speed = lambda: (self.step - first) / (datetime.now(UTC) - began).total_seconds()
+        for step in tqdm(range(first + 1, total + 1), initial=first, total=total, disable=None):
+            # A resume starts at a new game. Seeded at each, the global generators need no saving.
+            if self.parts()["game"].over:
                 seed_globals(hash((self.args.seed, step)))
             self.step = step
             yield step
             if (game := self.parts()["game"]).over and period and step % period < game.length:
-                self.writer.flush()
-                self.save("checkpoint.pt", **state_of(self.parts()))
+                self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """Of the pieces that the run has `made` since it began, a resume brings back only data."""
+        made = {}  # by name, whether each is on the run's device
+        state = state_of(self.parts(), "", pieces := dict[str, Any]())
+        for name, x in pieces.items():
+            built = self.built.get(name, ...)
+            is_object = hasattr(x, "__dict__") or isinstance(x, deque | np.random.Generator)
+            if is_object and not isinstance(x, Tensor | dict) and type(x) is not type(built):
+                raise Stop(f"A resume would lack {name}: build it at the start (docs/editing.md)")
+            if x is not built and not isinstance(built, nn.Parameter) and name.count(".") > 1:
+                made[name] = isinstance(x, Tensor) and x.device.type in self.args.device
+        self.save("checkpoint.pt", made=made, **state)
+
+    def save(self, name: str, **content: Any) -> None:
+        if not nn.utils.get_total_norm(self.parts()["agent"].online.parameters()).isfinite():
+            raise Stop(f"The weights are not finite at step {self.step:,}: training has diverged")
+        self.writer.flush()  # no file is ever ahead of the curves
+        write(self.folder / name, self.args, step=self.step, **content)
 
     def every(self, period: int) -> bool:
         """Whether this step is a multiple of `period`, or the last. A period of 0 is never."""
         return period > 0 and (self.step % period == 0 or self.step == self.args.total_timesteps)
 
-    def speed(self) -> float:
-        return (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
-
     @contextmanager
-    def aside(self, stream: int) -> Iterator[tuple[Agent, np.random.Generator]]:
+    def aside(self, purpose: int) -> Iterator[tuple[Agent, np.random.Generator]]:
         """A copy of the agent, and a generator. Nothing done with them changes training."""
-        agent = self.parts()["agent"]
-        owners = [agent, *agent.online.modules(), *agent.target.modules()]
-        kept = [x for owner in owners for x in vars(owner).values() if isinstance(x, Tensor)]
-        memo = {id(x): x.detach().clone() for x in kept if not x.is_leaf}  # or deepcopy refuses
+        state_of(agent := self.parts()["agent"], "", pieces := dict[str, Any]())
+        tensors = [x for x in pieces.values() if isinstance(x, Tensor) and not x.is_leaf]
+        copies: Any = {id(x): x.detach().clone() for x in tensors}  # or deepcopy refuses them
+        copies[id(self)] = mute = copy.copy(self)  # if the agent holds the run, its copy gets this
+        mute.ends, mute.losses = defaultdict(lambda: sys.maxsize), {}  # which logs nothing
         python_state, numpy_state = python_random.getstate(), np.random.get_state()
         with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
-            rng = np.random.default_rng([self.args.seed, self.step, stream])
-            yield copy.deepcopy(agent, memo), rng
+            rng = np.random.default_rng([self.args.seed, self.step, purpose])
+            yield copy.deepcopy(agent, copies), rng
         python_random.setstate(python_state)
         np.random.set_state(numpy_state)
 
     def log(self, values: dict[str, float]) -> None:
-        """Curves only grow: steps that are run again after a resume are not logged again."""
+        """Curves only grow. A loss that is computed again after a resume must be the logged one."""
         frame = self.step * self.args.action_repeat  # the paper's x-axis
-        for tag, value in values.items():
-            if tag.startswith("losses/") and not math.isfinite(value):
-                sys.exit(f"The loss is {value} at step {self.step:,}: training has diverged")
-            if frame > self.logged.get(tag, -1):
+        for tag, value in zip(values, map(float, values.values()), strict=True):
+            if tag.startswith("losses/") and not np.isfinite(value):
+                raise Stop(f"The loss is {value} at step {self.step:,}: training has diverged")
+            if frame > self.ends[tag]:
                 self.writer.add_scalar(tag, value, frame)
+            elif (frame, tag) in self.losses and self.losses.pop((frame, tag)) != np.float32(value):
+                tqdm.write("Losses differ from those logged: another machine, or unsaved state")
+                self.losses.clear()
+                self.log({"charts/resume_differs": 1})
 
     def show(self, scores: list[float], film: list[Image.Image] | None) -> None:
-        mean = f"evaluation return {np.mean(scores):.2f} over {len(scores):,} games"
-        tqdm.write(f"Step {self.step:,}: {mean}")
+        tqdm.write(f"Step {self.step:,}: return {np.mean(scores):.2f} over {len(scores):,} games")
         if film:
             path = self.folder / f"eval-{self.step:09}.gif"
-            film[0].save(path, save_all=True, append_images=film[1:], duration=VIDEO_MS, loop=0)
-
-    def save(self, name: str, **content: Any) -> None:
-        if not nn.utils.get_total_norm(self.parts()["agent"].online.parameters()).isfinite():
-            sys.exit(f"The weights are not finite at step {self.step:,}: training has diverged")
-        write(self.folder / name, self.args, step=self.step, **content)
-
-    def load(self, saved: dict[str, Any]) -> None:
-        if changed := conflicts(self.args, saved):
-            sys.exit(f"Cannot resume from {self.folder / 'checkpoint.pt'}: {'; '.join(changed)}")
-        if saved["step"] > self.args.total_timesteps:
-            sys.exit(f"--total-timesteps must be at least {saved['step']:,}, where the run has got")
-        self.step = saved["step"]
-        restore(self.parts(), {name: saved[name] for name in self.parts() if name in saved})
+            film[0].save(path, save_all=True, append_images=film[1:], duration=60, loop=0)
 
 
 def main() -> None:
-    cast(Any, sys.stdout).reconfigure(line_buffering=True, errors="backslashreplace")
+    if hasattr(sys.stdout, "reconfigure"):  # a notebook's output lacks it
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     hook = threading.excepthook  # the log's thread hands a full disk to `train` as well
     threading.excepthook = lambda x: isinstance(x.exc_value, OSError) or hook(x)
     train(parse_flags())

@@ -21,6 +21,7 @@ from scipy import stats
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from experiments import command, grid, runs, variants
+from experiments.variants import load
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Options:
 def play(options: Options, flags: list[str]) -> list[float]:
     path = options.run_dir.expanduser()
     files = [path] if path.is_file() else [path / "model.pt", path / "checkpoint.pt"]
-    dqn = variants.load(variants.SCRIPTS[0])  # it lets torch read the NumPy values that edits store
+    dqn = load(variants.SCRIPTS[0])  # it lets torch read the NumPy values that edits store
     saved = max(map(runs.open_stored, files), key=lambda content: content.get("step", -1))
     if "step" not in saved:
         sys.exit(f"{path} has no model.pt or checkpoint.pt that can be read")
@@ -46,7 +47,7 @@ def play(options: Options, flags: list[str]) -> list[float]:
     if not options.script and name not in ours:  # what is in the run's folder is never run
         sys.exit(f"This run was trained by {name!r}: give that file as --script")
     source = options.script.expanduser().resolve() if options.script else ours[str(name)]
-    script = variants.load(source)
+    script = load(source)
     if not record.get("digest", (text := variants.text_digest(source))).endswith(text):
         print(f"{source.name} is not the text that trained this run")
     if unknown := sorted(set(stored) - set(vars(given := script.parse_flags(flags)))):
@@ -64,7 +65,8 @@ def play(options: Options, flags: list[str]) -> list[float]:
         agent = script.Agent(
             args, game.frame_shape, getattr(game, "num_actions", None) or game.action_dim
         )
-        agent.online.load_state_dict(saved.get("weights") or saved["agent"]["online"])
+        weights = saved.get("weights") or saved["agent"]["online"]
+        agent.online.load_state_dict({name: x for name, x in weights.items() if name})
     except (RuntimeError, AssertionError) as error:  # other networks, or no such device
         sys.exit(f"{source.name} cannot load this run on {args.device}: {error}")
     film: list[Any] = []

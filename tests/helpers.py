@@ -1,5 +1,7 @@
 """Short real runs, and reading what they leave."""
 
+import ast
+import re
 import signal
 import subprocess
 import sys
@@ -7,7 +9,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -105,6 +109,44 @@ def edited(*edits, script=dqn, name="mine"):
     copy.__file__, copy.original = str(path), script
     exec(compile(text, path, "exec"), vars(copy))
     return copy
+
+
+def documented(heading):
+    """The edits of a section of docs/editing.md: its diff, and its whole definitions."""
+    page = (
+        (ROOT / "docs/editing.md").read_text("utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    )
+    hunks = re.search(r"```diff\n(.*?)```", page, re.S)[1].split("@@\n")
+    edits = [
+        ["".join(x[1:] for x in hunk.splitlines(True) if x[0] != sign) for sign in "+-"]
+        for hunk in hunks
+    ]
+    ours = definitions(Path(dqn.__file__).read_text("utf-8"))
+    for code in re.findall(r"```python\n(.*?)```", page, re.S):
+        edits += [(ours[name], text) for name, text in definitions(code).items()]
+    return edits
+
+
+def definitions(text):
+    nodes = [node for node in ast.parse(text).body if hasattr(node, "name")]
+    return {node.name: ast.get_source_segment(text, node) for node in nodes}
+
+
+def after(line, added):
+    return line + "\n", f"{line}\n{added}\n"
+
+
+def interrupted(args, after, script=dqn):
+    """Ctrl-C, that many steps after the start."""
+    steps, add = iter(range(after + 1)), script.Replay.add
+
+    def stopping(*given):
+        if next(steps) == after:
+            raise KeyboardInterrupt
+        return add(*given)
+
+    with patch.object(script.Replay, "add", stopping), pytest.raises(SystemExit, match="130"):
+        script.train(args)
 
 
 def launch(*flags, script=dqn, source=ROOT, **options):

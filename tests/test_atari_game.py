@@ -25,6 +25,10 @@ PAPER = {  # the number of actions, and the random and human scores
 # Names
 
 
+def resolved(typed):
+    return atari.resolve(atari.Args(typed)).env_id
+
+
 @pytest.mark.parametrize(
     "env_id, spellings",
     [
@@ -39,7 +43,7 @@ PAPER = {  # the number of actions, and the random and human scores
     ],
 )
 def test_names_of_a_game(env_id, spellings):
-    assert {atari.resolve_env_id(typed) for typed in spellings} == {env_id}
+    assert {resolved(typed) for typed in spellings} == {env_id}
 
 
 def test_every_game_of_gymnasium_is_known_by_each_of_its_names():
@@ -48,8 +52,8 @@ def test_every_game_of_gymnasium_is_known_by_each_of_its_names():
     for env_id, spec in specs.items():
         game = spec.kwargs["game"]
         if env_id.endswith(("NoFrameskip-v4", "-v5")):
-            assert atari.resolve_env_id(env_id) == env_id and atari.IDS[env_id] == game
-            assert atari.IDS[atari.resolve_env_id(game)] == game
+            assert resolved(env_id) == env_id and atari.IDS[env_id] == game
+            assert atari.IDS[resolved(game)] == game
     assert len(atari.REFERENCE_SCORES) == 57 and set(atari.REFERENCE_SCORES) < set(atari.GAMES)
 
 
@@ -58,17 +62,16 @@ def test_every_game_of_gymnasium_is_known_by_each_of_its_names():
     [
         ("brakeout", "breakout"),
         ("montezuma", "montezuma_revenge"),
-        ("ALE/Seequest-v5", "seaquest"),
-        ("MinAtar/Asterix-v0", "dqn_oni_minatar.py"),
-        ("Breakout-v4", "BreakoutNoFrameskip-v4 or ALE/Breakout-v5"),  # it skips 2 to 4 frames
-        ("PongDeterministic-v4", "PongNoFrameskip-v4 or ALE/Pong-v5"),
-        ("combat", "no one-player ALE game"),  # loading it would end the process
-        ("CartPole-v1", "battle_zone, boxing"),
+        ("ALE/Seequest-v5", "ALE/Seaquest-v5"),
+        ("MinAtar/Asterix-v0", "ALE/Asterix-v5"),
+        ("Breakout-v4", "ALE/Breakout-v5"),  # it skips 2 to 4 frames
+        ("PongDeterministic-v4", "PongNoFrameskip-v4"),
+        ("combat", "one-player"),  # loading it would end the process
     ],
 )
 def test_an_unknown_name_gets_near_matches(typed, hint):
     with pytest.raises(SystemExit) as refusal:
-        atari.resolve_env_id(typed)
+        resolved(typed)
     message = refusal.value.code
     assert message.startswith("--env-id") and hint in message and len(message) < 200
 

@@ -26,7 +26,7 @@ def parse(*words):
     ],
 )
 def test_names_of_a_task(env_id, spellings):
-    assert {drq.resolve_env_id(typed) for typed in spellings} == {env_id}
+    assert {parse("--env-id", typed).env_id for typed in spellings} == {env_id}
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -95,7 +95,7 @@ def test_a_game_is_dm_controls_with_its_wrappers(env_id, monkeypatch):
 def test_every_task_of_the_suite_is_known():
     from dm_control import suite
 
-    names = {drq.resolve_env_id(f"{domain} {task}") for domain, task in suite.ALL_TASKS}
+    names = {parse("--env-id", f"{domain} {task}").env_id for domain, task in suite.ALL_TASKS}
     assert len(names) == len(suite.ALL_TASKS) and names | {"reach-duplo"} == set(drq.TASKS)
 
 

@@ -1,31 +1,26 @@
 """Edits that researchers make: each is made to a copy of a script, which then trains."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, contents, curves, edited, load, short, weights
+from helpers import (
+    after,
+    assert_same_run,
+    contents,
+    curves,
+    documented,
+    edited,
+    load,
+    short,
+    weights,
+)
 from torch.testing import assert_close
 
 import dqn_oni_minatar as dqn
 import drqv2_oni_dmc as drq
-
-
-def documented(heading):
-    """The edits of a diff in docs/editing.md."""
-    page = (ROOT / "docs/editing.md").read_text("utf-8").split(f"## {heading}\n")[1]
-    hunks = re.search(r"```diff\n(.*?)```", page, re.S)[1].split("@@\n")
-    return [
-        ["".join(x[1:] for x in hunk.splitlines(True) if x[0] != sign) for sign in "+-"]
-        for hunk in hunks
-    ]
-
-
-def after(line, added):
-    return line + "\n", f"{line}\n{added}\n"
 
 
 def in_the_network(added):
@@ -220,9 +215,7 @@ def test_a_sum_tree_keeps_its_leaves_when_a_short_run_is_extended():
         "        self.terminated = np.zeros(slots, bool)",
         "        self.tree = np.zeros(2 * self.size)",
     )
-    used = after(
-        "        self.frame[i], self.age[i] = frame, 0", "        self.tree[self.size + i] = 1"
-    )
+    used = after("        self.age[i] = 0", "        self.tree[self.size + i] = 1")
     assert_safe(script := edited(made, used), buffer_size=5_000)
     replay = script.read(Path("parts/checkpoint.pt"))["replay"]
     assert (
@@ -248,7 +241,7 @@ def test_a_run_records_each_text_that_has_trained_it(finished, capsys):
         script.train(short(finished, script, resume=True, total_timesteps=steps))
     texts = json.loads((finished / "args.json").read_text())["digest"].split("+")
     assert len(texts) == 2 and texts[0] == first
-    assert capsys.readouterr().out.count("script has changed") == 1
+    assert capsys.readouterr().out.count("has changed") == 1
 
 
 def test_a_reward_wrapper_changes_what_is_learned():

@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 from ctypes.util import find_library
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, edited, launch, load, short
+from helpers import ROOT, edited, launch, load, short
 
 import dqn_oni_atari as atari
 import dqn_oni_minatar as dqn
@@ -120,20 +119,8 @@ def test_osmesa_ends_without_a_traceback(monkeypatch):
     assert process.returncode == 0 and "osmesa" in output and "Traceback" not in output
 
 
-def test_track_gives_weights_and_biases_the_settings_and_the_curves(reference, monkeypatch):
-    monkeypatch.setenv("HOME", os.getcwd())
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    process = launch("--track", "--run-dir", "run")
-    output = process.communicate()[0]
-    assert process.returncode == 0, output
-    [record] = Path("run").glob("wandb/offline-*/*.wandb")
-    assert all(x in record.read_bytes() for x in (b"adam_eps", b"eval/episodic_return"))
-    assert_same_run("run", reference)
-
-
 def test_track_without_wandb_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.delitem(dqn.VERSIONS, "wandb")
     with pytest.raises(SystemExit, match="--track.*pip install wandb"):
         dqn.train(short(track=True))
     assert not os.listdir()

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,9 @@ def test_the_method_is_whole_before_any_regular_expression_lock_or_file(script):
     method = source(script).split("# The method ends here")[0]
     assert "def train(" in method and "eval/episodic_return" in method
     assert not re.search(r"\b(re|filelock|json|zipfile)\.|torch\.(save|load)", method)
+
+
+@pytest.mark.parametrize("script", SHORT)
+def test_every_number_has_its_range_on_its_field(script):
+    bare = [x.name for x in fields(script.Args) if x.type in (int, float)]
+    assert not bare

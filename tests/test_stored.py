@@ -4,12 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, curves, load, weights
+from helpers import ROOT, contents, curves, load, weights
 from torch.testing import assert_close
 
 import dqn_oni_atari as atari
@@ -32,14 +33,18 @@ def outputs(script, args, weights):
     return torch.cat([action[0], *networks.critic(encoded, action)]).tolist()
 
 
+def scores(folder):
+    """But for the remark that a resume adds where this machine rounds differently."""
+    return {tag: x for tag, x in curves(folder).items() if tag != "charts/resume_differs"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name, script", [("atari", atari), ("dmc", drq)])
-def test_an_atari_or_dmc_run_of_format_1_opens_resumes_and_extends(
-    name, script, request, monkeypatch
-):
+def test_an_atari_or_dmc_run_opens_resumes_and_extends(version, name, script, request, monkeypatch):
     if script is drq:
         request.getfixturevalue("renderer")
     monkeypatch.setattr(script, "STATISTICS_BATCH", 2)
-    folder = Path(shutil.copytree(ROOT / f"tests/data/format-1-{name}", "run"))
+    folder = Path(shutil.copytree(ROOT / f"tests/data/format-{version}-{name}", "run"))
     stored = json.loads(Path("run/args.json").read_text())["args"]
     args = script.Args(**stored | {"run_dir": "run", "resume": True})
     wanted, before = json.loads(Path("run/outputs.json").read_text()), curves(folder)
@@ -50,20 +55,21 @@ def test_an_atari_or_dmc_run_of_format_1_opens_resumes_and_extends(
     assert load("run/checkpoint.pt")["step"] < args.total_timesteps
     script.train(args)
     assert outputs(script, args, weights(folder)) == pytest.approx(wanted, rel=1e-3, abs=1e-6)
-    assert curves(folder) == before
+    assert scores(folder) == before
 
     args.total_timesteps *= 2
-    old = load(ROOT / f"tests/data/format-1-{name}/checkpoint.pt")
+    old = load(ROOT / f"tests/data/format-{version}-{name}/checkpoint.pt")
     new = load(script.train(args) / "checkpoint.pt")
     assert new["step"] > stored["total_timesteps"]
-    adam = old["agent"]["adam"]["state"][0], new["agent"]["optimizer"]["state"][0]
+    adam = [x["agent"].get("optimizer", x["agent"].get("adam"))["state"][0] for x in (old, new)]
     updates = new["step"] // args.train_frequency - old["step"] // args.train_frequency
     assert adam[1]["step"] - adam[0]["step"] == updates
     assert all(curves(folder)[tag][: len(points)] == points for tag, points in before.items())
 
 
-def test_a_minatar_run_of_format_1_opens_and_extends():
-    folder = shutil.copytree(ROOT / "tests/data/format-1", "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_minatar_run_opens_and_extends(version):
+    folder = shutil.copytree(ROOT / f"tests/data/format-{version}", "run")
     model = torch.load("run/model.pt", weights_only=True)
     args = dqn.Args(**model["args"])
     game = dqn.Game(args, 0)
@@ -82,6 +88,21 @@ def test_a_minatar_run_of_format_1_opens_and_extends():
     )
     dqn.train(dqn.Args(**stored | {"run_dir": folder, "resume": True, "total_timesteps": 300}))
     assert load(Path("run/checkpoint.pt"))["step"] > model["step"]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("place", [[], ["agent"], ["replay"]], ids=str)
+def test_a_stored_key_that_matches_nothing_is_an_error(version, place, unfinished):
+    folder = unfinished
+    if version < 3:
+        folder = Path(shutil.copytree(ROOT / f"tests/data/format-{version}", "run"))
+    saved = load(folder / "checkpoint.pt")
+    reduce(dict.get, place, saved)["stray"] = 1
+    torch.save(saved, folder / "checkpoint.pt")
+    before, changes = contents(folder), {"run_dir": folder, "resume": True, "total_timesteps": 1300}
+    with pytest.raises(SystemExit, match=".".join([*place, "stray"])):
+        dqn.train(dqn.Args(**saved["args"] | changes))
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize("run", ["reference", "atari_reference", "drq_reference"])
