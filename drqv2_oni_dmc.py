@@ -304,7 +304,7 @@ class Agent:
         for old, new in zip(self.target.parameters(), self.online.critic.parameters(), strict=True):
             old.lerp_(new, self.args.tau)  # averages V, not W
         for buffer, own in zip(self.target.buffers(), self.online.critic.buffers(), strict=True):
-            buffer.copy_(own)  # there are none, until an edit adds a normalization
+            buffer.copy_(own)  # for an edit that adds a normalization
 
     @torch.no_grad()
     def statistics(self, batch: Batch, stddev: float, rng: np.random.Generator) -> dict[str, float]:

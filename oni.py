@@ -31,62 +31,75 @@ PRINTED_STEPS = 5  # the paper's largest T; past it, line 6 amplifies float32 ro
 
 
 def _newton_forward(V: Tensor, T: int) -> Saved:
-    _check(T)
-    Vc = V - V.mean(dim=1, keepdim=True)  # line 1
+    Vc = V - V.mean(dim=1, keepdim=True)  # line 1: V - V 1 1ᵀ / d_i
+    # Line 2: Z = Vc / √‖Vc Vcᵀ‖_F. That norm sums V's fourth powers, which soon leave float32, so
+    # it is taken in units of a power of two. Scaling by one changes no bit.
     gram = Vc @ Vc.T
-    norm = _root_of_norm(gram)
-    Z = Vc / norm  # line 2: singular values are now at most 1, where Newton's iteration converges
+    unit = 2 ** gram.detach().amax((0, 1)).clamp(min=torch.finfo(V.dtype).tiny).log2().floor()
+    norm = (torch.linalg.matrix_norm(gram / unit) * unit).sqrt()
+    # The paper leaves two cases open. For 0/0 we give W = 0, and for an overflow NaN.
+    norm = torch.where(norm == 0, 1, norm.nan_to_num(torch.nan, posinf=torch.nan))
+    Z = Vc / norm  # singular values are now at most 1, where Newton's iteration converges
     S = gram / norm**2  # line 3: Z Zᵀ, from line 2's product
-    B = [torch.eye(len(V), dtype=V.dtype, device=V.device)]  # line 4
-    for t in range(1, T + 1):  # lines 5 to 7
+    B = [torch.eye(len(V), dtype=V.dtype, device=V.device)]  # line 4: B_0 = I
+    for t in range(1, T + 1):  # lines 5 and 7
         B3S = S if t == 1 else B[t - 1] @ B[t - 1] @ B[t - 1] @ S  # B_0 = I needs no product
-        B.append(1.5 * B[t - 1] - 0.5 * B3S)  # line 6
+        B.append(1.5 * B[t - 1] - 0.5 * B3S)  # line 6: B_t = 3/2 B_{t-1} - 1/2 B_{t-1}³ S
     return norm, Z, S, *B
 
 
 def oni_forward(V: Tensor, T: int) -> tuple[Tensor, Saved]:
     """Algorithm 1: the weight W of a proxy matrix V, and what `oni_backward` needs."""
+    _check(T)
     saved = _newton_forward(V, T)  # lines 1 to 7
     norm, Z, S, *B = saved
-    W = B[T] @ Z  # line 8
+    W = B[T] @ Z  # line 8: W = B_T Z
     return W, saved
 
 
-# Algorithm 2. It parts at the same place: first come the two gradients of W = B_T Z.
+# Algorithm 2. It parts at the same place: first come the two gradients of W = B_T Z. Computed as
+# printed it would cost 1.4 times the layer's arithmetic, so its lines share products. Each printed
+# line stands above its code, with the identity that leads from one to the other.
 
 
 def oni_backward(dW: Tensor, saved: Saved) -> Tensor:
     """Algorithm 2: dL/dV from dL/dW, without autograd."""
     norm, Z, S, *B = saved
-    dB_T = dW @ Z.T  # line 1
-    dZ_direct = B[-1].T @ dW  # what reaches Z straight from W, for line 6
+    dB_T = dW @ Z.T  # line 1: dB_T = dW Zᵀ
+    dZ_direct = B[-1].T @ dW  # line 6's first term: B_Tᵀ dW
     return _newton_backward(dB_T, dZ_direct, saved)
 
 
 def _newton_backward(dB_T: Tensor, dZ_direct: Tensor, saved: Saved) -> Tensor:
-    norm, Z, S, *B = saved
+    norm, Z, S, *B = saved  # the paper saves Vc, but uses only its norm: √‖Vc Vcᵀ‖_F
     T = len(B) - 1
-    dB, AA_dB = {T: dB_T}, {}
-    for t in range(T, 1, -1):  # lines 2 to 4; t = 1 would give dL/dB_0, which nothing uses
-        A = B[t - 1].T  # it commutes with Sᵀ, so the three terms can share their last factor
-        AA = A @ A
-        AA_dB[t] = AA @ dB[t]
-        dB[t - 1] = 1.5 * dB[t] - 0.5 * (dB[t] @ AA + AA_dB[t] + A @ dB[t] @ A) @ S.T  # line 3
-    A3_dB = [dB[t] if t == 1 else B[t - 1].T @ AA_dB[t] for t in range(1, T + 1)]  # B_0 = I
-    dS = -0.5 * sum(A3_dB, torch.zeros_like(S))  # line 5
-    dS_sym = dS + dS.T  # line 6: dZ = dZ_direct + dS_sym Z, whose product waits for line 7's
-    # Line 7 is (dZ - tr[dZᵀ Z] S Z) / norm. In the trace, tr[(dS_sym Z)ᵀ Z] = tr[dS_symᵀ S].
+    dB, A3_dB = {T: dB_T}, {}
+    for t in range(T, 1, -1):  # lines 2 and 4, but for t = 1: it gives dB_0, which nothing uses
+        # Line 3, with B for B_{t-1}:
+        #   dB_{t-1} = 3/2 dB_t - 1/2 [dB_t (B² S)ᵀ + (B²)ᵀ dB_t Sᵀ + Bᵀ dB_t (B S)ᵀ]
+        # B is a polynomial in S, so the two commute. With A = Bᵀ, (B² S)ᵀ = A² Sᵀ and
+        # (B S)ᵀ = A Sᵀ, and all three terms end in Sᵀ:
+        #            = 3/2 dB_t - 1/2 [dB_t A² + A² dB_t + A dB_t A] Sᵀ
+        A = B[t - 1].T
+        A2 = A @ A
+        A2_dB = A2 @ dB[t]
+        dB[t - 1] = 1.5 * dB[t] - 0.5 * (dB[t] @ A2 + A2_dB + A @ dB[t] @ A) @ S.T
+        A3_dB[t] = A @ A2_dB  # line 5's term: (B_{t-1}³)ᵀ dB_t = A (A² dB_t)
+
+    # Line 5: dS = -1/2 Σ_{t=1..T} (B_{t-1}³)ᵀ dB_t. As B_0 = I, the first term is dB_1.
+    dS = -0.5 * sum((A3_dB[t] if t > 1 else dB[1] for t in range(1, T + 1)), torch.zeros_like(S))
+
+    # Line 6: dZ = B_Tᵀ dW + (dS + dSᵀ) Z
+    #            = dZ_direct + dS_sym Z. It is never formed: line 7 takes its two terms apart.
+    dS_sym = dS + dS.T
+
+    # Line 7: dVc = (dZ - tr[dZᵀ Z] Z Zᵀ Z) / √‖Vc Vcᵀ‖_F. As Z Zᵀ = S,
+    #   tr[dZᵀ Z] = tr[dZ_directᵀ Z] + tr[dS_symᵀ S], where tr[Xᵀ Y] is a dot product of entries;
+    #         dVc = (dZ_direct + (dS_sym - tr[dZᵀ Z] S) Z) / norm, where addmm(X, Y, Z) is X + Y Z.
     trace = dZ_direct.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()
-    dVc = torch.addmm(dZ_direct, dS_sym - trace * S, Z).div_(norm)  # line 7
-    return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8
+    dVc = torch.addmm(dZ_direct, dS_sym - trace * S, Z).div_(norm)
 
-
-def _root_of_norm(gram: Tensor) -> Tensor:
-    """The denominator of Algorithm 1's line 2. The paper leaves 0/0 open; we give W = 0."""
-    # The norm holds V's fourth powers, which soon leave float32. A power of two scales exactly.
-    unit = gram.detach().amax().clamp(min=torch.finfo(gram.dtype).tiny).log2().floor().exp2()
-    norm = (torch.linalg.matrix_norm(gram / unit) * unit).sqrt()
-    return torch.where(norm == 0, 1, norm.nan_to_num(torch.nan, posinf=torch.nan))
+    return dVc.sub_(dVc.mean(dim=1, keepdim=True))  # line 8: dV = dVc - dVc 1 1ᵀ / d_i
 
 
 # Autograd. Algorithm 1 runs on a detached V, and Algorithm 2 ties its results back to V.
@@ -180,26 +193,28 @@ class _Layer(nn.Module):
         if device is not None:  # named above, because nn.utils.skip_init looks for it
             kwargs["device"] = device
         super().__init__(*args, **kwargs)
-        _check(T)
         self.T = T
         self.register_forward_pre_hook(_must_be_called)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, T={self.T}"
 
-    # A state dict gains a key such as "hidden.oni_T2", which a plain layer refuses. It is the name
-    # that counts, because soft updates and noise do arithmetic on every value.
+    # A buffer such as "oni_T2" puts T in the state dict, which a plain layer then refuses. It is
+    # the name that counts, because soft updates and noise do arithmetic on every value.
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        state[f"{prefix}oni_T{self.T}"] = next(self.parameters()).new_tensor(self.T)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "T":
+            _check(value)
+            for stale in {key for key in self._buffers if "oni_T" in key} - {f"oni_T{value}"}:
+                del self._buffers[stale]
+            self._buffers.setdefault(f"oni_T{value}", next(self.parameters()).new_tensor(value))
+        super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for key in [key for key in state if key.startswith(f"{prefix}oni_T")]:
-            if (T := key.removeprefix(f"{prefix}oni_T")) != str(self.T):
-                name = prefix.removesuffix(".") or type(self).__name__
-                raise RuntimeError(f"{name} has T={self.T}, but its state dict is of T={T}")
-            del state[key]  # from torch's own copy of the dict
+        self.T = self.T  # for the buffer's name, if T was written straight into vars(self)
+        state.setdefault(f"{prefix}oni_T{self.T}", torch.tensor(float(self.T)))  # plain loads as V
+        if len(keys := [key for key in state if key.startswith(f"{prefix}oni_T")]) > 1:
+            raise RuntimeError(f"The state dict has {keys[0]}, but that layer has T={self.T}")
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -308,6 +323,7 @@ def remove_oni(model: Model) -> Model:
         W = orthogonalize(layer.weight.detach(), layer.T)
         layer.weight = nn.Parameter(W, layer.weight.requires_grad)  # V may be another's weight too
         layer.__class__ = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
+        layer._buffers.pop(f"oni_T{layer.T}", None)
         for name in ("T", "_held", "_last"):
             vars(layer).pop(name, None)
         for key, hook in list(layer._forward_pre_hooks.items()):

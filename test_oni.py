@@ -448,7 +448,7 @@ def test_a_state_dict_is_refused_by_a_plain_layer_and_by_another_t():
         oni.apply_oni(network(), (-2,), 1).load_state_dict(state)
     other = oni.apply_oni(oni.apply_oni(network(), (-3,), 1), (-2,), 2)
     for strict in (True, False):
-        with pytest.raises(RuntimeError, match=r"3\.0 has T=2.* T=1"):
+        with pytest.raises(RuntimeError, match=r"3\.0\.oni_T1.*T=2"):
             other.load_state_dict(state, strict)
 
 
@@ -461,6 +461,15 @@ def test_a_state_dict_with_this_t_or_none_loads_as_v(plain):
     model.load_state_dict(state)
     assert_close(list(model.parameters()), list(source.parameters()), atol=0, rtol=0)
     assert state.keys() == source.state_dict().keys()
+
+
+def test_a_t_that_is_set_later_is_the_one_recorded(case):
+    layer, _ = case
+    layer.T = 4
+    assert list(layer.state_dict()) == ["weight", "bias", "oni_T4"]
+    with pytest.raises(ValueError, match="T must be"):
+        layer.T = -1
+    assert layer.T == layer.state_dict()["oni_T4"] == 4
 
 
 def test_state_dicts_can_be_averaged():
