@@ -427,11 +427,12 @@ class Game:
             with warnings.catch_warnings():  # or it turns every deprecation warning on for good
                 manipulation = import_module("dm_control.manipulation")
             self.env = manipulation.load("reach_duplo_features", seed)
-            self.random, self.camera = self.env.random_state, cast(Any, "front_close")
-        else:  # lqr draws its springs as it loads, so all games of a run load with one seed
+            self.random = self.env.random_state
+        else:  # all games of a run load with its seed, since lqr draws its springs at that point
             self.env = import_module("dm_control.suite").load(domain, task, {"random": args.seed})
-            self.random, self.camera = self.env.task.random, 2 if domain == "quadruped" else 0
+            self.random = self.env.task.random
             self.random.seed(seed)
+        self.camera = {"quadruped": 2, "reach": "front_close"}.get(domain, 0)
         weakref.finalize(self, lambda env: env.physics.free(), self.env)  # the renderer's memory
         spec = self.env.action_spec()
         self.bounds = (-1, 1) if domain == "lqr" else (spec.minimum, spec.maximum)  # lqr has none
@@ -594,6 +595,7 @@ TASKS = {
 
 def resolve(args: Args) -> Args:
     """The settings in their one clean form, on any machine. A bad one ends the program."""
+    # Also as others spell them: dm_control/cheetah-run-v0, ball_in_cup_catch, reach_duplo_vision.
     letters = re.sub(r"[\W_]", "", args.env_id.lower())
     letters = re.sub("^(dmcontrol|dmc)?(ballin)?|(vision)?(v0)?$", "", letters)
     if not (env_id := {task.replace("-", ""): task for task in TASKS}.get(letters)):
@@ -633,8 +635,8 @@ def renderer() -> str:
 FORMAT_VERSION = 3  # of args.json, checkpoint.pt and model.pt
 MAY_CHANGE = {"run_dir", "resume", "device", "threads", "track", "total_timesteps", "capture_video"}
 MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes"}
-# Members that a resume leaves as they are built: a copy of --device, and layers' caches and hooks.
-UNSAVED = {"device", "_last", "_flat_weight_refs", *(x for x in vars(nn.Module()) if "hook" in x)}
+# Members that no checkpoint holds: a copy of --device, oni.py's and an RNN's caches, and hooks.
+UNSAVED = {"device", "_held_at", "_flat_weight_refs", *(x for x in dir(nn.Module()) if "hook" in x)}
 VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the first on the path wins
 # A run's code, as it was imported: this script, oni.py, and what it imports from beside itself.
 IMPORTS = re.findall(r"\n *(?:from|import) (\w+)", Path(__file__).read_text("utf-8"))
@@ -804,12 +806,12 @@ def state_of(x: Any, name: str, pieces: dict[str, Any]) -> Any:
             state[key] = torch.from_numpy(y[: x.count])  # the slots that are filled, with no copy
         elif not (isinstance(y, Args | Run | Path | type) or isroutine(y) or key in UNSAVED):
             state[key] = state_of(y, f"{name}.{key}", pieces)
-    # A network's state dict leaves out its plain attributes, and which parameters are frozen.
+    # A state dict lacks plain attributes and what is frozen. They go under "", which is no name.
     return x.state_dict() | {"": state} if isinstance(x, nn.Module) else state
 
 
 def restore(x: Any, state: Any, name: str, made: dict[str, str]) -> Any:
-    """`x`, put back as `state_of` found it: in place, as others may refer to it, unless `made`."""
+    """`x` as it was: in place, as others may refer to it; if `made`, anew on that one's device."""
     if isinstance(x, nn.Module):
         restore(vars(x), state.pop("", {}), name, made)
     if hasattr(x, "load_state_dict"):
@@ -832,7 +834,7 @@ def restore(x: Any, state: Any, name: str, made: dict[str, str]) -> Any:
             members[key] = restore(members.get(key), y, f"{name}.{key}", made)
     elif isinstance(x, np.ndarray) and name not in made:
         x[tuple(map(slice, state.shape))] = state  # of the replay, only the filled slots are stored
-    elif isinstance(x, Tensor) and name not in made and 0 not in x.stride():  # as after `expand`
+    elif isinstance(x, Tensor) and name not in made and 0 not in x.stride():  # 0: it is expanded
         x.requires_grad_(state.requires_grad).data.copy_(state)
     elif isinstance(state, Tensor):
         return state.to(made.get(name, getattr(x, "device", "cpu")), copy=True)
@@ -845,10 +847,9 @@ class Run:
     """A run's folder: its settings, its curves, and checkpoints of all that the rest depends on."""
 
     def __init__(self, args: Args, parts: Callable[[], dict[str, Any]]) -> None:
+        state_of(parts(), "", built := dict[str, Any]())  # the pieces that a resume builds again
         self.args, self.parts = replace(args), parts  # the loop may change `args`, or swap a part
-        self.folder, self.step, self.digest = Path(str(args.run_dir)), 0, DIGEST
-        self.built: dict[str, Any] = {}  # the pieces that a resume will build again
-        state_of(parts(), "", self.built)
+        self.folder, self.step, self.digest, self.built = Path(str(args.run_dir)), 0, DIGEST, built
         if odd := [k for k, x in parts().items() if np.isscalar(x) or type(x) in (set, tuple)]:
             raise Stop(f"A resume cannot set {', '.join(odd)} in `train`: keep it on the agent")
 
@@ -903,9 +904,9 @@ class Run:
         print(f"From {self.step or 'the beginning'} to step {total}, logged in {folder}")
 
         logged, frame = points(folder), self.step * args.action_repeat
-        self.ends = defaultdict(lambda: -1, {tag: at for at, tag, _ in sorted(logged)})
-        again = [x for x in logged if x[0] > frame and x[1].startswith("losses/")]
-        self.losses = {(at, tag): loss for at, tag, loss in reversed(again)}
+        self.ends = defaultdict(lambda: -1, {tag: at for at, tag, _ in sorted(logged)})  # by tag
+        again = [x for x in logged if x[0] > frame and x[1].startswith("losses/")]  # to check
+        self.losses = {(at, tag): loss for at, tag, loss in reversed(again)}  # a step's first
         if self.step and not self.losses:
             print("No loss is logged past the checkpoint, so this resume cannot check itself")
         if args.track:
@@ -933,14 +934,15 @@ class Run:
 
     def checkpoint(self) -> None:
         """Of the pieces that the run has `made` since it began, a resume brings back only data."""
-        made = {}  # by name, whether each is on the run's device
+        made = {}  # whether each is on the run's device. The parts themselves are never among them
         state = state_of(self.parts(), "", pieces := dict[str, Any]())
         for name, x in pieces.items():
-            built = self.built.get(name, ...)
+            built = self.built.get(name, ...)  # not None, which a piece may be
             is_object = hasattr(x, "__dict__") or isinstance(x, deque | np.random.Generator)
-            if is_object and not isinstance(x, Tensor | dict) and type(x) is not type(built):
-                raise Stop(f"A resume would lack {name}: build it at the start (docs/editing.md)")
-            if x is not built and not isinstance(built, nn.Parameter) and name.count(".") > 1:
+            is_new = is_object and not isinstance(x, Tensor | dict) and type(x) is not type(built)
+            if is_new or isinstance(x, dict) and any(map(torch.is_tensor, x)):  # tensors as keys
+                raise Stop(f"A resume could not bring back {name}: see docs/editing.md")
+            if x is not built and not isinstance(built, nn.Parameter) and name[1:] not in state:
                 made[name] = isinstance(x, Tensor) and x.device.type in self.args.device
         self.save("checkpoint.pt", made=made, **state)
 
@@ -959,13 +961,13 @@ class Run:
         """A copy of the agent, and a generator. Nothing done with them changes training."""
         state_of(agent := self.parts()["agent"], "", pieces := dict[str, Any]())
         tensors = [x for x in pieces.values() if isinstance(x, Tensor) and not x.is_leaf]
-        copies: Any = {id(x): x.detach().clone() for x in tensors}  # or deepcopy refuses them
-        copies[id(self)] = mute = copy.copy(self)  # if the agent holds the run, its copy gets this
-        mute.ends, mute.losses = defaultdict(lambda: sys.maxsize), {}  # which logs nothing
+        memo: Any = {id(x): x.detach().clone() for x in tensors}  # deepcopy would refuse these
+        memo[id(self)] = mute = copy.copy(self)  # if the agent holds the run, its copy gets this
+        mute.ends, mute.losses = defaultdict(lambda: sys.maxsize), {}  # all is logged already
         python_state, numpy_state = python_random.getstate(), np.random.get_state()
         with torch.random.fork_rng([] if self.args.device == "cpu" else [self.args.device]):
             rng = np.random.default_rng([self.args.seed, self.step, purpose])
-            yield copy.deepcopy(agent, copies), rng
+            yield copy.deepcopy(agent, memo), rng
         python_random.setstate(python_state)
         np.random.set_state(numpy_state)
 

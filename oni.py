@@ -33,7 +33,7 @@ PRINTED_STEPS = 5  # the paper's largest T; past it, line 6 amplifies float32 ro
 def _newton_forward(V: Tensor, T: int) -> Saved:
     Vc = V - V.mean(dim=1, keepdim=True)  # line 1: V - V 1 1ᵀ / d_i
     # Line 2: Z = Vc / √‖Vc Vcᵀ‖_F. That norm sums V's fourth powers, which soon leave float32, so
-    # it is taken in units of a power of two. Scaling by one changes no bit.
+    # it is taken of gram / unit, times unit. As the unit is a power of two, that changes no bit.
     gram = Vc @ Vc.T
     unit = 2 ** gram.detach().amax((0, 1)).clamp(min=torch.finfo(V.dtype).tiny).log2().floor()
     norm = (torch.linalg.matrix_norm(gram / unit) * unit).sqrt()
@@ -74,7 +74,7 @@ def _newton_backward(dB_T: Tensor, dZ_direct: Tensor, saved: Saved) -> Tensor:
     norm, Z, S, *B = saved  # the paper saves Vc, but uses only its norm: √‖Vc Vcᵀ‖_F
     T = len(B) - 1
     dB, A3_dB = {T: dB_T}, {}
-    for t in range(T, 1, -1):  # lines 2 and 4, but for t = 1: it gives dB_0, which nothing uses
+    for t in range(T, 1, -1):  # lines 2 and 4, except t = 1, whose dB_0 nothing uses
         # Line 3, with B for B_{t-1}:
         #   dB_{t-1} = 3/2 dB_t - 1/2 [dB_t (B² S)ᵀ + (B²)ᵀ dB_t Sᵀ + Bᵀ dB_t (B S)ᵀ]
         # B is a polynomial in S, so the two commute. With A = Bᵀ, (B² S)ᵀ = A² Sᵀ and
@@ -93,7 +93,7 @@ def _newton_backward(dB_T: Tensor, dZ_direct: Tensor, saved: Saved) -> Tensor:
     #            = dZ_direct + dS_sym Z. It is never formed: line 7 takes its two terms apart.
     dS_sym = dS + dS.T
 
-    # Line 7: dVc = (dZ - tr[dZᵀ Z] Z Zᵀ Z) / √‖Vc Vcᵀ‖_F. As Z Zᵀ = S,
+    # Line 7: dVc = (dZ - tr[dZᵀ Z] Z Zᵀ Z) / √‖Vc Vcᵀ‖_F. As Z Zᵀ = S and the trace is cyclic,
     #   tr[dZᵀ Z] = tr[dZ_directᵀ Z] + tr[dS_symᵀ S], where tr[Xᵀ Y] is a dot product of entries;
     #         dVc = (dZ_direct + (dS_sym - tr[dZᵀ Z] S) Z) / norm, where addmm(X, Y, Z) is X + Y Z.
     trace = dZ_direct.flatten() @ Z.flatten() + dS_sym.flatten() @ S.flatten()
@@ -127,6 +127,7 @@ class _TieWeight(_Tie):
             return oni_backward(dW, _for_backward(V, saved)), None, *[None] * len(saved)
 
 
+# ONILinear uses B_T and Z themselves, so autograd gives it line 1 and line 6's first term.
 class _TieFactors(_Tie):
     @staticmethod
     def forward(V: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +166,7 @@ def orthogonalize(V: Tensor, T: int) -> Tensor:
         if tied:
             W = _TieWeight.apply(matrix, W, *saved)
         for _ in range(PRINTED_STEPS, T):
-            W = 1.5 * W - 0.5 * (W @ W.T) @ W  # line 6 times Z: the same step, but stable
+            W = 1.5 * W - 0.5 * (W @ W.T) @ W  # line 6 times Z (B commutes with S), and stable
     return W.reshape(V.shape).to(V.dtype)
 
 
@@ -205,7 +206,7 @@ class _Layer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "T":
             _check(value)
-            for stale in {key for key in self._buffers if "oni_T" in key} - {f"oni_T{value}"}:
+            for stale in {key for key in self._buffers if key[:5] == "oni_T"} - {f"oni_T{value}"}:
                 del self._buffers[stale]
             self._buffers.setdefault(f"oni_T{value}", next(self.parameters()).new_tensor(value))
         super().__setattr__(name, value)
@@ -226,7 +227,7 @@ class ONILinear(_Layer, nn.Linear):
     """`nn.Linear`, with its arguments and `T=`. `.weight` is the proxy V."""
 
     _held = False
-    _last: tuple[Any, Tensor, Saved] | None = None  # T and V's kind, V's bits, and lines 1 to 7
+    _held_at: tuple[Any, Tensor, Saved] | None = None  # T and V's kind; V's bits; lines 1 to 7
 
     def forward(self, input: Tensor) -> Tensor:
         V = self.weight
@@ -245,14 +246,14 @@ class ONILinear(_Layer, nn.Linear):
 
     def _reuse(self, V: Tensor) -> Saved:
         """Lines 1 to 7, run only for a new V. Fused Adam leaves no mark, so compare it all."""
-        kind, bits, last = (self.T, V.shape, V.dtype, V.device), _bits(V), self._last
+        kind, bits, last = (self.T, V.shape, V.dtype, V.device), _bits(V), self._held_at
         if last is None or last[0] != kind or not torch.equal(last[1], bits):
             with torch.inference_mode(False):  # what was built for acting also serves training
-                last = self._last = kind, bits.clone(), _newton_forward(V.detach(), self.T)
+                last = self._held_at = kind, bits.clone(), _newton_forward(V.detach(), self.T)
         return last[2]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last": None}  # a copy builds its own
+        return super().__getstate__() | {"_held_at": None}  # a copy builds its own
 
 
 def _bits(V: Tensor) -> Tensor:
@@ -279,7 +280,7 @@ def release(model: nn.Module) -> None:
     """End `hold`, and free what it kept."""
     for layer in model.modules():
         if isinstance(layer, ONILinear):
-            layer._held, layer._last = False, None
+            layer._held, layer._held_at = False, None
 
 
 def apply_oni(model: Model, layers: Iterable[int], T: int) -> Model:
@@ -324,7 +325,7 @@ def remove_oni(model: Model) -> Model:
         layer.weight = nn.Parameter(W, layer.weight.requires_grad)  # V may be another's weight too
         layer.__class__ = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
         layer._buffers.pop(f"oni_T{layer.T}", None)
-        for name in ("T", "_held", "_last"):
+        for name in ("T", "_held", "_held_at"):
             vars(layer).pop(name, None)
         for key, hook in list(layer._forward_pre_hooks.items()):
             if hook is _must_be_called:

@@ -6,28 +6,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
-from experiments import compare, grid
-from experiments.grid import ASTERIX, ATARI, EACH_T, MINATAR, ONI, PLACES, PLAIN, SEAQUEST, SWEEP
-from experiments.runs import Run, group
-from experiments.variants import Variant, describe, full_length, normalized, title
+from experiments import compare, games, grid
+from experiments.events import RETURN
+from experiments.games import title
+from experiments.grid import ASTERIX, ATARI, EACH_T, MINATAR, ONI, PLACES, PLAIN, SEAQUEST, Part
+from experiments.table import RUN, normalized
 
 RULE = """\
 A claim's difference is the first agent's score minus the second's: "ends" over the last tenth of
-training, and "averages" over all of it. A claim is **supported** if the interval lies above
-zero, **contradicted** if it lies below, and otherwise **inconclusive**. Against several agents
-it must hold against each; the row shows the least favourable. "Averages above" stands in for the
+training, and "averages" over all of it. A claim is **supported** if Welch's interval lies above
+zero, **contradicted** if it lies below, and otherwise **inconclusive**. There is no verdict where
+the last tenth is a single evaluation. Against several agents a claim must hold against each; the
+row shows the least favourable. "Averages above" stands in for the
 paper's "learns earlier" (Figures 9 and 10) and "retains effective learning" (Figure 11).
 
 A claim about "most" rates or evaluations takes each seed's lower median of the differences,
 which is positive only if more than half are, with a one-sample t interval. A seed needs all of
-its runs.
+its runs, which share nothing but its number.
 
 A run fails if its return, averaged over a sliding tenth of training, never rises 100 above its
-first evaluation. Only runs of the default length are judged, and only all twelve tasks at three
-seeds or more, with no run left out, can support "never" or "more often". One failure contradicts
-"never", and supports "fails"; three runs without one contradict "fails". A failure rate has
+first evaluation. Only runs of the default length, or published by others, are judged, and
+only all twelve tasks at three seeds or more, with no run left out, can support "never" or
+"more often". One failure contradicts "never", and supports "fails"; three runs of each task
+without one contradict "fails". A failure rate has
 Wilson's 95% interval, and a difference of two has Newcombe's."""
 
 
@@ -46,105 +50,109 @@ class Claim:
     figure: str
     text: str
     games: list[str]
-    agents: list[Variant]  # the first is said to be ahead of the others
-    judge: Callable[["Claim", list[Run]], Result]
-    column: str = "eval_return"
+    parts: list[Part]  # the first is said to be ahead of the others
+    judge: Callable[["Claim", pd.DataFrame], Result]
+    tag: str = RETURN
 
 
 def verdict(low: float, high: float) -> str:
     return "supported" if low > 0 else "contradicted" if high < 0 else "inconclusive"
 
 
-def scores(claim: Claim, runs: list[Run]) -> tuple[dict[Variant, Any], list[int], Result]:
-    """Each agent's curve by seed, as the mean normalized score if there are several games; their
-    frames; and a result that says which runs those are."""
-    kept, frames, remark = compare.comparable(runs, claim.column)
-    curves: dict[Variant, Any] = {agent: {} for agent in claim.agents}
-    for (agent, seed), games in group(kept, lambda run: (run.part, run.seed)).items():
-        each = {x.game: np.array([x.points[claim.column][f] for f in frames]) for x in games}
-        if frames and len(each) == len(claim.games):
-            scaled = [normalized(game, y) if len(each) > 1 else y for game, y in each.items()]
-            curves[agent][seed] = np.mean(scaled, axis=0)
-    end, full = max(frames, default=0), full_length(claim.games[0])
-    basis = (f"{end:,} of {full:,} frames" if end < full else f"{end:,} frames") + remark
-    if absent := [title(game) for game in claim.games if game not in {x.game for x in runs}]:
+def on_what(claim: Claim, rows: pd.DataFrame, seeds: str) -> Result:
+    """A result that so far says only which runs it rests on."""
+    end, full = max(compare.comparable(rows).frames, default=0), games.full_length(claim.games[0])
+    frames = f"{end:,} of {full:,} frames" if end < full else f"{end:,} frames"
+    basis = f"seeds: {seeds}, {frames}{compare.left_out(rows)}"
+    if rows.code.nunique() > 1:
+        basis += ", different code"
+    if absent := [title(game) for game in claim.games if game not in set(rows.env_id)]:
         basis += f", no run of {' or '.join(absent)}"
-    return curves, frames, Result(basis=basis, short=end < full)
+    return Result(basis=basis, short=end < full)
 
 
-def ends(claim: Claim, runs: list[Run], share: float = 0.1) -> Result:
+def ends(claim: Claim, rows: pd.DataFrame, share: float = 0.1) -> Result:
     """By each run's mean over that last share of training."""
-    results, (first, *rivals) = [], claim.agents
+    results, (first, *rivals) = [], claim.parts
     for rival in rivals:
-        curves, frames, result = scores(claim, [x for x in runs if x.part in (first, rival)])
-        ours, theirs = (compare.means([*curves[x].values()], frames, share) for x in (first, rival))
+        pair = rows[rows.part.isin([first.name, rival.name])]
+        kept = compare.last(compare.comparable(pair), share)
+        ours, theirs = (compare.scores(kept[kept.part == x.name]) for x in (first, rival))
         against = f", against {rival.label}" if len(rivals) > 1 else ""
-        result.basis = f"seeds: {len(ours)} and {len(theirs)}{against}, {result.basis}"
+        result = on_what(claim, pair, f"{len(ours)} and {len(theirs)}{against}")
         result.difference, result.low, result.high = compare.welch(ours, theirs)
-        results.append(replace(result, verdict=verdict(result.low, result.high)))
-    order = ["contradicted", "inconclusive", "supported"]
+        result.verdict = verdict(result.low, result.high)
+        if kept.frames.nunique() == 1 and len(ours) and len(theirs):
+            result.verdict = "none: one evaluation"
+        results.append(result)
+    order = ["contradicted", "none: one evaluation", "inconclusive", "supported"]
     return min(
-        results, key=lambda r: (order.index(r.verdict), np.nan_to_num(r.difference, nan=1e30))
+        results, key=lambda x: (order.index(x.verdict), np.nan_to_num(x.difference, nan=1e30))
     )
 
 
-def averages(claim: Claim, runs: list[Run]) -> Result:
-    return ends(claim, runs, share=1)
+def averages(claim: Claim, rows: pd.DataFrame) -> Result:
+    return ends(claim, rows, share=1)
 
 
-def mostly(claim: Claim, runs: list[Run]) -> Result:
-    """Two agents at most evaluations; or the first half of them and the second, at most rates."""
-    curves, _, result = scores(claim, runs)
-    medians, half = [], len(claim.agents) // 2
-    for seed in set.intersection(*map(set, curves.values())):
-        table = np.array([curves[agent][seed] for agent in claim.agents])
-        differences = table[:half] - table[half:]
-        differences = differences.mean(axis=1) if half > 1 else differences
-        medians.append(np.quantile(differences, 0.5, method="lower"))
-    result.basis = f"seeds: {len(medians)} paired, {result.basis}"
+def mostly(claim: Claim, rows: pd.DataFrame) -> Result:
+    """Two parts at most evaluations; or the first half of them and the second, at most rates."""
+    kept, names, medians = compare.comparable(rows), [x.name for x in claim.parts], []
+    if len(claim.games) > 1:
+        kept = normalized(kept)
+    for _, seed in kept.groupby("seed"):
+        if compare.count_runs(seed) == len(claim.games) * len(names):
+            curves = seed.pivot_table("value", "part", "frames").loc[names].to_numpy()
+            ours, theirs = np.split(curves, 2)
+            differences = (ours - theirs).mean(axis=1) if len(ours) > 1 else ours - theirs
+            medians.append(np.quantile(differences, 0.5, method="lower"))
+    result = on_what(claim, rows, f"{len(medians)} paired")
     result.difference = float(np.mean(medians or [math.nan]))
     if len(set(medians)) > 1:
         result.low, result.high = stats.ttest_1samp(medians, 0).confidence_interval()
     return replace(result, verdict=verdict(result.low, result.high))
 
 
-def has_failed(run: Run) -> bool:
-    returns = [run.returns[frames] for frames in sorted(run.returns)]
+def has_failed(returns: pd.Series) -> bool:
     window = max(1, round(len(returns) / 10))
-    return bool(np.convolve(returns, np.ones(window), "valid").max() / window < returns[0] + 100)
+    return bool(returns.rolling(window).mean().max() < returns.iloc[0] + 100)
 
 
-def failure_rate(claim: Claim, runs: list[Run], agent: Variant) -> tuple[Result, bool]:
-    """Among an agent's runs of full length; and whether those are all, and three a game or more."""
-    runs = [run for run in runs if run.part == agent]
-    full = [run for run in runs if run.end >= full_length(run.game) and not run.hole]
-    failed = [f"{run.game} seed {run.seed}" for run in full if has_failed(run)]
-    result = Result(basis=f"{agent.label}: {len(failed)} of {len(full)} full runs failed")
-    result.basis += f" ({', '.join(failed)})" if failed else ""
-    result.basis += f", {len(runs) - len(full)} left out" if len(runs) > len(full) else ""
-    if full:
-        test = stats.binomtest(len(failed), len(full))
+def failure_rate(claim: Claim, rows: pd.DataFrame, part: Part) -> tuple[Result, bool]:
+    """Among a part's runs of full length; and whether those are all, and three a game or more."""
+    rows = rows[rows.part == part.name]
+    lengths = {game: games.full_length(game) for game in claim.games}
+    is_long = (rows.length >= rows.env_id.map(lengths)) | (rows.published_by != "")
+    full = rows[is_long & (rows.hole == "") & rows.value.notna()]
+    runs = full.groupby(RUN).value.agg(has_failed).astype(bool).reset_index()
+    failed = [f"{x.env_id} seed {x.seed}" for x in runs[runs.value].itertuples()]
+    result = Result(basis=f"{part.label}: {len(failed)} of {len(runs)} full runs failed")
+    if failed:
+        result.basis += f" ({', '.join(failed)})"
+    if lacking := compare.count_runs(rows) - len(runs):
+        result.basis += f", {lacking} left out"
+    if len(runs):
+        test = stats.binomtest(len(failed), len(runs))
         result.difference = test.statistic
         result.low, result.high = test.proportion_ci(method="wilson")
-    games = [run.game for run in full]
-    return result, len(full) == len(runs) and all(games.count(g) >= 3 for g in claim.games)
+    return result, not lacking and all((runs.env_id == game).sum() >= 3 for game in claim.games)
 
 
-def never_fails(claim: Claim, runs: list[Run]) -> Result:
-    result, whole = failure_rate(claim, runs, claim.agents[0])
+def never_fails(claim: Claim, rows: pd.DataFrame) -> Result:
+    result, whole = failure_rate(claim, rows, claim.parts[0])
     if result.difference > 0 or whole:
         result.verdict = "contradicted" if result.difference > 0 else "supported"
     return result
 
 
-def fails(claim: Claim, runs: list[Run]) -> Result:
-    result = never_fails(claim, runs)
+def fails(claim: Claim, rows: pd.DataFrame) -> Result:
+    result = never_fails(claim, rows)
     opposite = {"supported": "contradicted", "contradicted": "supported"}
     return replace(result, verdict=opposite.get(result.verdict, result.verdict))
 
 
-def fails_more(claim: Claim, runs: list[Run]) -> Result:
-    (a, whole_a), (b, whole_b) = (failure_rate(claim, runs, agent) for agent in claim.agents)
+def fails_more(claim: Claim, rows: pd.DataFrame) -> Result:
+    (a, whole_a), (b, whole_b) = (failure_rate(claim, rows, part) for part in claim.parts)
     difference = a.difference - b.difference
     low = difference - math.hypot(a.difference - a.low, b.high - b.difference)
     high = difference + math.hypot(a.high - a.difference, b.difference - b.low)
@@ -152,27 +160,35 @@ def fails_more(claim: Claim, runs: list[Run]) -> Result:
     return Result(found, difference, low, high, f"{a.basis}; {b.basis}")
 
 
-def above(figure: str, game: str, agent: Variant, rival: Variant, judge: Any = ends) -> Claim:
+def above(figure: str, game: str, part: Part, rival: Part, judge: Any = ends) -> Claim:
     verb = "ends" if judge is ends else "averages"
-    text = f"{title(game)}: {agent.label} {verb} above {rival.label}"
-    return Claim(figure, text, [game], [agent, rival], judge)
+    text = f"{title(game)}: {part.label} {verb} above {rival.label}"
+    return Claim(figure, text, [game], [part, rival], judge)
 
 
-def best_T(figure: str, game: str, T: int) -> Claim:
-    agents = sorted(EACH_T, key=lambda agent: agent != ONI[T])
-    return Claim(
-        figure, f"{title(game)}: T={T} ends above every other T up to 5", [game], agents, ends
-    )
+def best_T(figure: str, game: str, T: int, judge: Any = ends) -> Claim:
+    verb = "ends" if judge is ends else "averages"
+    text = f"{title(game)}: T={T} {verb} above every other T up to 5"
+    return Claim(figure, text, [game], sorted(EACH_T, key=lambda part: part != ONI[T]), judge)
+
+
+def figure_3(judge: Any) -> Iterator[Claim]:
+    for T in (1, 2):
+        yield above("3", ASTERIX, ONI[T], PLAIN, judge)
+        yield above("3", ASTERIX, PLACES[T][1], PLAIN, judge)
+    for T in (1, 2):
+        yield above("3", ASTERIX, ONI[T], PLACES[T][0], judge)
+    yield best_T("3", ASTERIX, 1, judge)
 
 
 FAILING = ["cartpole-swingup-sparse", "hopper-hop"]
 NORMALIZED = "ONI's mean normalized score is above Plain's at most evaluations"
 AHEAD, GROW = "ONI averages above Plain at", "Plain's activation {} end larger than ONI's"
-LARGEST = [SWEEP[ONI[1]][-1], SWEEP[PLAIN][-1]]
+LARGEST = [grid.ONI_SWEEP[-1], grid.PLAIN_SWEEP[-1]]
+MEANS, VARIANCES = "diagnostics/activation_mean_l1", "diagnostics/activation_var_l1"
 CLAIMS = [
-    *(above("3", ASTERIX, agent, PLAIN) for T in (1, 2) for agent in (ONI[T], PLACES[T][1])),
-    *(above("3", ASTERIX, ONI[T], PLACES[T][0]) for T in (1, 2)),
-    best_T("3", ASTERIX, 1),
+    *figure_3(averages),
+    *figure_3(ends),
     *(above("4", ATARI[0], ONI[2], rival) for rival in PLACES[2]),
     best_T("4", ATARI[0], 2),
     Claim("5a", f"MinAtar: {NORMALIZED}", MINATAR, [ONI[1], PLAIN], mostly),
@@ -186,29 +202,37 @@ CLAIMS = [
     *(above("10", game, ONI[2], PLAIN, averages) for game in ("quadruped-run", "reach-duplo")),
     Claim("10", "ONI never fails to learn", grid.DMC, [ONI[2]], never_fails),
     *(Claim("10", f"{game}: Plain fails", [game], [PLAIN], fails) for game in FAILING),
+    Claim("10", "Plain fails on some of the twelve tasks", grid.DMC, [PLAIN], fails),
     Claim("10", "Plain fails more often", grid.DMC, [PLAIN, ONI[2]], fails_more),
-    Claim("11", f"{AHEAD} most rates", [SEAQUEST], SWEEP[ONI[1]] + SWEEP[PLAIN], mostly),
+    Claim("11", f"{AHEAD} most rates", [SEAQUEST], grid.ONI_SWEEP + grid.PLAIN_SWEEP, mostly),
     Claim("11", f"{AHEAD} the largest rate", [SEAQUEST], LARGEST, averages),
-    Claim("11", GROW.format("means"), [SEAQUEST], [PLAIN, ONI[2]], ends, "activation_mean_l1"),
-    Claim("11", GROW.format("variances"), [SEAQUEST], [PLAIN, ONI[2]], ends, "activation_var_l1"),
+    Claim("11", GROW.format("means"), [SEAQUEST], [PLAIN, ONI[2]], ends, MEANS),
+    Claim("11", GROW.format("variances"), [SEAQUEST], [PLAIN, ONI[2]], ends, VARIANCES),
     *(above("ours", game, ONI[0], PLAIN) for game in MINATAR),
     *(above("ours", game, ONI[1], ONI[0]) for game in MINATAR),
 ]
 
 
-def judge_all(runs: list[Run]) -> Iterator[tuple[Claim, Result]]:
-    """Each claim that has something to compare, in your runs and in the reference."""
+def judge_all(table: pd.DataFrame) -> Iterator[tuple[Claim, Result]]:
+    """Each claim that has something to compare, in your runs and in each reference."""
+    by_tag = {tag: table[table.tag == tag] for tag in {claim.tag for claim in CLAIMS}}
     for claim in CLAIMS:
-        for setup, found in grid.cast(runs, claim.games, claim.agents).items():
-            if len({x.part for x in found if x.points[claim.column]}) >= min(2, len(claim.agents)):
-                result = claim.judge(claim, found)
-                words = filter(None, [result.basis, setup.source, describe(setup.settings)])
-                yield claim, replace(result, basis="; ".join(words))
+        found = grid.cast(by_tag[claim.tag], claim.games, claim.parts)
+        for (source, setup), rows in found.groupby(["source", "setup"]):
+            if rows.part[rows.value.notna()].nunique() < min(2, len(claim.parts)):
+                continue
+            if rows.variant.nunique() > rows.part.nunique():
+                result = Result("none", basis="an agent has several codes: see --same-code, --only")
+            else:
+                result = claim.judge(claim, rows)
+            basis = "; ".join(str(x) for x in (result.basis, source, setup) if x)
+            yield claim, replace(result, basis=basis)
 
 
-def table(runs: list[Run]) -> list[list[str]]:
-    return [["Figure", "Claim", "Verdict", "Difference", "Runs"]] + [
-        [claim.figure, claim.text, x.verdict + " (short)" * x.short]
-        + [compare.with_interval(x.difference, x.low, x.high), x.basis]
-        for claim, x in judge_all(runs)
-    ]
+def table(rows: pd.DataFrame) -> pd.DataFrame:
+    lines = []
+    for claim, result in judge_all(rows):
+        found = f"{result.verdict} (short)" if result.short else result.verdict
+        difference = compare.with_interval(result.difference, result.low, result.high)
+        lines.append([claim.figure, claim.text, found, difference, result.basis])
+    return pd.DataFrame(lines, columns=["Figure", "Claim", "Verdict", "Difference", "Runs"])

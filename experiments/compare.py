@@ -1,164 +1,160 @@
-"""Variants against a baseline: their names, the runs that count, and the differences."""
+"""Variants against a baseline on one game: the runs that count, their scores and the table."""
 
 import math
-import shlex
-import sys
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
-from experiments.runs import Run, group
-from experiments.variants import Variant, defaults, describe
+from experiments import games, variants
+from experiments.table import RUN
 
 RULE = """\
-A run's score is its mean evaluation return, over all of training or over the last tenth. A
-difference has Welch's 95% t interval over seeds, which needs two seeds on each side and some
-spread. No interval is corrected for the number of comparisons, so one in twenty will exclude
-zero by chance.
+A run's score is its mean value, over all of training or over the last tenth. A difference has
+Welch's 95% t interval over seeds, which needs two seeds on each side and some spread. No interval
+is corrected for the number of comparisons, so one in twenty will exclude zero by chance.
 
 A row is scored at the frames that all its runs and the baseline's have, so rows may differ in
 length. A run is left out, and counted, if it has no evaluation, has a hole, or ends before its
-variant's longest finished run (with none finished, its longest).
-Leaving out a diverged run flatters its variant."""
+variant's longest finished run (with none finished, its longest). Leaving out a diverged run
+flatters its variant.
+
+In a figure, a line is the mean over seeds, and its band spans the lowest to the highest seed. Where
+only some seeds have a point, each is a thin line. A reference is dashed."""
+BINS = 40
 
 
-def by_value(setting: tuple[str, str]) -> tuple[str, float, str]:
-    with suppress(ValueError):
-        return setting[0], float(setting[1].replace("k", "e3").replace("m", "e6")), ""
-    return setting[0], math.inf, setting[1]
+def table(game: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """The report's table, from the rows of one game and one tag. Each key below is a column."""
+    lines = []
+    for variant in dict.fromkeys([baseline, *game.variant]):
+        own = game[game.variant == variant]
+        both = comparable(game[game.variant.isin([variant, baseline])])
+        ours, theirs = both[both.variant == variant], both[both.variant != variant]
+        if ours.empty:  # no frame in common with the baseline
+            ours = comparable(own)
+        runs = f"seeds: {ours.seed.nunique()}, {span(ours)}{left_out(own)}"
+        if variant != baseline and len(ours) and theirs.empty:
+            runs += ", no frame in common"
+        line = {
+            "Variant": variant,
+            "Runs": runs,
+            "Over training": number(scores(ours).mean()),
+            "Difference": difference(scores(ours), scores(theirs)),
+            "Last tenth": number(scores(ours, 0.1).mean()),
+            "Difference there": difference(scores(ours, 0.1), scores(theirs, 0.1)),
+        }
+        lines.append(line)
+    return pd.DataFrame(lines)
 
 
-def names(game: str, variants: list[Variant]) -> tuple[dict[Variant, str], str]:
-    """Each by just what differs; and what they all have in common."""
-    common = [x for x in variants[0].settings if all(x in other.settings for other in variants)]
-    varied = sorted({name for x in variants for name, _ in set(x.settings) - set(common)})
-    usual = [(name, str(defaults(game).get(name, "default"))) for name in varied]
-    one_agent, named = len({x.agent for x in variants}) == 1 and bool(varied), {}
-    for variant in sorted(
-        variants, key=lambda x: (x.source, x.agent, [*map(by_value, x.settings)])
-    ):
-        own = describe(x for x in variant.settings if x not in common)
-        words = [own or describe(usual)] if one_agent else [variant.label, own]
-        named[variant] = ", ".join(filter(None, [*words, variant.source]))
-    return named, " ".join(filter(None, [variants[0].label * one_agent, describe(common)]))
+def counted(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the runs that count, by RULE."""
+    whole = rows[rows.value.notna() & (rows.hole == "")]
+    cell = [whole.env_id, whole.variant]
+    longest = whole.length.groupby(cell).transform("max")
+    finished = whole.length.where(whole.planned_frames == 0).groupby(cell).transform("max")
+    return whole[whole.length >= finished.fillna(longest)]
 
 
-def matches(game: str, named: dict[Variant, str], typed: str) -> list[Variant]:
-    """The variants of that name, or else those that have each of its words."""
-
-    def clean(word: str) -> Any:
-        name, _, value = word.lower().strip(",").removeprefix("--").rpartition("=")
-        name = name.replace("-", "_").replace("script", "")
-        return by_value((name, value.strip().removesuffix(".py")))
-
-    def words(x: Variant) -> set[Any]:
-        usual = {name: y for name, y in defaults(game).items() if not name.startswith("oni")}
-        settings = usual | dict(x.settings) | x.flags
-        own = [
-            "no-oni" * (x.agent == "plain"),
-            x.agent,
-            x.agent.split("-")[0],
-            x.source,
-            *x.label.split(),
-        ]
-        return set(map(clean, [*own, *(f"{name}={value}" for name, value in settings.items())]))
-
-    exact = [x for x, name in named.items() if name.lower() == typed.strip().lower()]
-    return exact or [x for x in named if set(map(clean, typed.split())) <= words(x)]
+def comparable(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of one tag, the rows of the runs that count, at the frames that they all have."""
+    rows = counted(rows)
+    return rows[rows.groupby("frames").value.transform("count") == count_runs(rows)]
 
 
-def choose_baseline(game: str, named: dict[Variant, str], typed: str | None) -> Variant:
-    """Plain before ONI, yours before the reference, and then the nearest to the paper."""
-    asked = matches(game, named, typed) if typed else []
-    ranks = {x: (x.agent != "plain", x.source, len(x.settings)) for x in asked or named}
-    best = [x for x in ranks if ranks[x] == min(ranks.values())]
-    if asked and len(best) > 1:
-        choices = " or ".join(shlex.quote(named[x]) for x in best)
-        sys.exit(f"On {game}, --baseline {typed!r} could be {choices}")
-    return best[0]
+def count_runs(rows: pd.DataFrame) -> int:
+    return len(rows[RUN].drop_duplicates())
 
 
-def comparable(runs: list[Run], column: str = "eval_return") -> tuple[list[Run], list[int], str]:
-    """The runs that count, the frames that they all have, and a remark on the rest."""
-    kept = []
-    for cell in group(runs, lambda run: (run.game, run.variant)).values():
-        whole = [run for run in cell if run.points[column] and not run.hole]
-        ends = [run.end for run in whole if not run.planned] or [run.end for run in whole]
-        kept += [run for run in whole if run.end >= max(ends)]
-    frames = sorted(set.intersection(*[set(run.points[column]) for run in kept] or [set()]))
-    remark = f", {len(runs) - len(kept)} left out" if len(runs) > len(kept) else ""
-    remark += ", unfinished" * any(run.planned for run in kept)
-    return kept, frames, remark + ", different texts" * bool(texts(kept))
+def last(rows: pd.DataFrame, share: float) -> pd.DataFrame:
+    return rows[rows.frames > (1 - share) * rows.frames.max()] if share < 1 else rows
 
 
-def texts(runs: list[Run]) -> list[str]:
-    """Where one script had several texts, a run for each; a run that had several itself counts."""
-    found: list[str] = []
-    for like in group(
-        runs, lambda x: (x.variant.source, dict(x.variant.settings).get("script"))
-    ).values():
-        examples = {run.text: f"{run} ({run.text})" for run in like if run.text}
-        found += examples.values() if len(examples) > 1 or "+" in "".join(examples) else []
-    return found
+def scores(rows: pd.DataFrame, share: float = 1) -> pd.Series:
+    """Each run's mean over that last share of the frames."""
+    return last(rows, share).groupby(RUN).value.mean()
 
 
-def means(curves: list[Any], frames: list[int], share: float) -> list[float]:
-    """Of each curve, which has a value for each of the frames, over that last share of them."""
-    last = np.array(frames) > (1 - share) * max(frames, default=0) - (share == 1)
-    return [float(np.mean(np.array(curve)[last])) for curve in curves if last.any()]
+def binned(rows: pd.DataFrame) -> pd.DataFrame:
+    """For a tag that runs log at different frames: its means over equal spans, by their ends."""
+    yours = rows[rows.source == ""] if (rows.source == "").any() else rows
+    widest_gap = rows.groupby(RUN).frames.diff().fillna(1).max()
+    width = int(max(math.ceil(max(yours.frames.max(), yours.length.max()) / BINS), widest_gap))
+    rows = rows.assign(frames=np.ceil(rows.frames / width).astype(int) * width)
+    means = rows.groupby([*RUN, "frames"]).value.transform("mean")
+    return rows.assign(value=means).drop_duplicates([*RUN, "frames"])
 
 
-def welch(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
-    """The difference of the means, and its interval."""
-    difference = float(np.mean(ours) - np.mean(theirs)) if ours and theirs else math.nan
-    if min(len(ours), len(theirs)) < 2 or np.var(ours) + np.var(theirs) == 0:
-        return difference, math.nan, math.nan
+def welch(ours: Any, theirs: Any) -> tuple[float, float, float]:
+    """The difference of the means of two Series, and its interval."""
+    gap = ours.mean() - theirs.mean()
+    if min(len(ours), len(theirs)) < 2 or ours.var() + theirs.var() == 0:
+        return gap, math.nan, math.nan
     with warnings.catch_warnings(action="ignore"):  # that one side's seeds are all equal
         low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
-    return difference, low, high
+    return gap, low, high
 
 
-def with_interval(difference: float, low: float, high: float) -> str:
-    interval = "" if math.isnan(low) else f" ({low:+,.2f} to {high:+,.2f})"
-    return "" if math.isnan(difference) else f"{difference:+,.2f}{interval}"
+def number(x: float, sign: str = "") -> str:
+    """Two decimals, or three digits for something as small as a loss."""
+    if math.isnan(x):
+        return ""
+    return f"{x:{sign}.3g}" if 0 < abs(x) < 0.02 else f"{x:{sign},.2f}"
 
 
-def table(runs: list[Run], named: dict[Variant, str], baseline: Variant) -> list[list[str]]:
-    """For one game. A row's means are over the frames that it shares with the baseline."""
-    cells, against = group(runs, lambda run: run.variant), f"Against {named[baseline]}"
-    rows = [["Variant", "Runs", "Over training", against, "Last tenth", against]]
-    for variant, name in named.items():
-        (own, frames, remark), theirs = comparable(cells[variant]), []
-        if variant != baseline and (shared := comparable(cells[variant] + cells[baseline])[1]):
-            frames, theirs = shared, comparable(cells[baseline])[0]
-        basis = f"seeds: {len(own)}, {len(frames)} evaluations to {max(frames, default=0):,} frames"
-        apart = variant != baseline and bool(own) and not theirs
-        rows.append([name, basis + remark + ", no frame in common" * apart])
-        for share in (1, 0.1):
-            a, b = (
-                means([[x.returns[f] for f in frames] for x in y], frames, share)
-                for y in (own, theirs)
-            )
-            rows[-1] += [f"{np.mean(a):,.2f}" if a else "", with_interval(*welch(a, b))]
-    return rows
+def with_interval(x: float, low: float, high: float, sign: str = "+") -> str:
+    interval = "" if math.isnan(low) else f" ({number(low, sign)} to {number(high, sign)})"
+    return number(x, sign) + interval
 
 
-def remarks(runs: list[Run]) -> list[str]:
-    """Whatever keeps a variant's seeds from being equal runs."""
+def difference(ours: pd.Series, theirs: pd.Series) -> str:
+    return with_interval(*welch(ours, theirs))
+
+
+def span(rows: pd.DataFrame) -> str:
+    return f"{rows.frames.nunique()} points to {max(rows.frames, default=0):,} frames"
+
+
+def left_out(rows: pd.DataFrame) -> str:
+    """What a score of these rows must own up to, as the end of a list."""
+    kept, remark = counted(rows), ""
+    if lacking := count_runs(rows) - count_runs(kept):
+        remark += f", {lacking} left out"
+    if kept.planned_frames.any():
+        remark += ", unfinished"
+    return remark
+
+
+def remarks(rows: pd.DataFrame) -> list[str]:
+    """Whatever keeps a variant's seeds from being equal runs, or two variants from being alike."""
+    runs = (
+        rows.sort_values("value").drop_duplicates(RUN).sort_index()
+    )  # NaN only if it has no other
+    runs = runs.assign(longest=runs.groupby(["env_id", "variant"]).length.transform("max"))
     found = []
-    for cell in group(runs, lambda run: (run.game, run.variant)).values():
-        longest = max(run.end for run in cell)
-        for run in cell:
-            if not run.returns:
-                found.append(f"No evaluation: {run}")
-            elif run.planned:
-                found.append(f"Unfinished: {run}, at {run.end:,} of {run.planned:,} frames")
-            elif run.end < longest:
-                found.append(f"Shorter: {run} ends at {run.end:,} frames, others at {longest:,}")
-            found += [f"Hole: {run} lacks {run.hole}"] if run.hole else []
-    if examples := texts(runs):
-        found.append(f"Different texts of the script or oni.py: {'; '.join(examples)}")
+    for run in runs.to_dict("records"):
+        name = f"{games.title(run['env_id'])}, {run['variant']}, seed {run['seed']}"
+        length, planned = run["length"], run["planned_frames"]
+        if math.isnan(run["value"]):
+            found.append(f"No evaluation: {name}")
+        elif planned:
+            found.append(f"Unfinished: {name}, at {length:,} of {planned:,} frames")
+        elif length < run["longest"]:
+            found.append(f"Shorter: {name} ends at {length:,} frames, others at {run['longest']:,}")
+        if run["hole"]:
+            found.append(f"Hole: {name} lacks {run['hole']}")
+        if run["resume_differs"]:
+            found.append(f"Not exact: {name} was resumed, and its losses then differed")
+        if "+" in run["code"]:
+            found.append(f"Mixed: {name} was trained by one code and then another")
+    scripts = runs.settings.map(lambda x: variants.parse(x).get("script", ""))
+    for (game, _, _), alike in runs.groupby(["env_id", "source", scripts]):
+        if alike.code.nunique() > 1:
+            codes = alike.drop_duplicates("code")
+            examples = "; ".join(codes.variant + " (" + codes.code.replace("", "unknown") + ")")
+            advice = "If the edits do not change training, add --same-code"
+            found.append(f"Different code on {games.title(str(game))}: {examples}. {advice}")
     return found

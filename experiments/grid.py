@@ -1,29 +1,48 @@
 """The experiments of the paper's Section 5, and two of ours: which variants play which games."""
 
 import sys
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
 from pathlib import Path
 
-from experiments.runs import Run, group
-from experiments.variants import ROOT, SCRIPTS, Variant
+import pandas as pd
+
+from experiments import games, variants
+from experiments.scripts import ROOT
+
+
+@dataclass(frozen=True)
+class Part:
+    """A variant, as an experiment asks for it."""
+
+    agent: str
+    settings: str = ""
+    title: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.agent} {self.settings}".strip()
+
+    @property
+    def label(self) -> str:
+        return self.title or variants.label(self.agent)
 
 
 @dataclass(frozen=True)
 class Experiment:
     script: Path
     games: list[str]
-    variants: list[Variant]
+    parts: list[Part]
 
 
-PLAIN = Variant()
-ONI = {T: Variant(f"oni-2_T{T}") for T in range(6)}
+PLAIN = Part("plain")
+ONI = {T: Part(f"oni-2_T{T}") for T in range(6)}
 EACH_T = [ONI[T] for T in range(1, 6)]
-PLACES = {T: [Variant(f"oni-3_T{T}"), Variant(f"oni-2-3_T{T}")] for T in (1, 2)}  # not -2 alone
+PLACES = {T: [Part(f"oni-3_T{T}"), Part(f"oni-2-3_T{T}")] for T in (1, 2)}  # not -2 alone
 RATES = [float(f"{1e-5 * 10 ** (i / 3):.5g}") for i in range(8)]  # up to 2.1544e-3
-SWEEP = {x: [x.but(learning_rate=rate) for rate in RATES] for x in (PLAIN, ONI[1])}
+PLAIN_SWEEP = [Part(PLAIN.agent, f"learning_rate={rate}") for rate in RATES]
+ONI_SWEEP = [Part(ONI[1].agent, f"learning_rate={rate}") for rate in RATES]
 RIVALS = [
-    Variant(title=f"{norm.title()} normalization").but(script="rivals.py", norm=norm)
+    Part("plain", f"norm={norm} script=rivals.py", f"{norm.title()} normalization")
     for norm in ("spectral", "weight", "layer")
 ]
 
@@ -36,7 +55,7 @@ DMC = ["acrobot-swingup", "cartpole-swingup-sparse", "cheetah-run", "finger-turn
 DMC += ["finger-turn-hard", "hopper-hop", "quadruped-run", "quadruped-walk", "reach-duplo"]
 DMC += ["reacher-easy", "reacher-hard", "walker-run"]
 
-minatar, atari, dmc = SCRIPTS
+minatar, atari, dmc = (ROOT / name for name in games.SUITES)
 EXPERIMENTS = {
     "minatar-ablation": Experiment(minatar, [ASTERIX], [PLAIN, *EACH_T, *PLACES[1], *PLACES[2]]),
     "atari-ablation": Experiment(atari, ATARI[:1], [PLAIN, *EACH_T, *PLACES[2]]),
@@ -44,7 +63,7 @@ EXPERIMENTS = {
     "atari": Experiment(atari, ATARI, [PLAIN, ONI[2]]),
     "humanoid": Experiment(dmc, HUMANOID, [PLAIN, ONI[2]]),
     "dmc": Experiment(dmc, DMC, [PLAIN, ONI[2]]),
-    "learning-rate": Experiment(minatar, [SEAQUEST], SWEEP[PLAIN] + SWEEP[ONI[1]]),
+    "learning-rate": Experiment(minatar, [SEAQUEST], PLAIN_SWEEP + ONI_SWEEP),
     "activations": Experiment(minatar, [SEAQUEST], [PLAIN, ONI[2]]),
     "control": Experiment(minatar, MINATAR, [ONI[0]]),  # ours: rescaling alone
     "rivals": Experiment(ROOT / "experiments/rivals.py", [ASTERIX], RIVALS),  # ours
@@ -58,27 +77,25 @@ def experiment_name(typed: str) -> str:
     return name
 
 
-def setups(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
-    """The runs that can play these parts, each told its part, under their further settings."""
-    found: dict[Variant, list[Run]] = {}
-    for run, part in product((run for run in runs if run.game in games), parts):
-        further = tuple(x for x in run.variant.settings if x not in part.settings)
-        fits = part.agent == run.variant.agent and {*part.settings} <= {*run.variant.settings}
-        if fits and "script" not in dict(further):
-            found.setdefault(Variant("", further, run.variant.source), []).append(
-                replace(run, part=part)
-            )
-    return found
+def playing(table: pd.DataFrame, played: list[str], parts: list[Part]) -> pd.DataFrame:
+    """The rows that can play these parts, each with its `part`, and its other settings: `setup`."""
+    table = table[table.env_id.isin(played)]
+    found = [table[:0].assign(part="", setup="")]
+    for part in parts:
+        needed = variants.parse(part.settings)
+        for settings, rows in table[table.agent == part.agent].groupby("settings"):
+            words = variants.parse(str(settings))
+            further = {name: x for name, x in words.items() if name not in needed}
+            if needed.items() <= words.items() and "script" not in further:
+                found.append(rows.assign(part=part.name, setup=variants.describe(further)))
+    return pd.concat(found, ignore_index=True)
 
 
-def cast(runs: list[Run], games: list[str], parts: list[Variant]) -> dict[Variant, list[Run]]:
+def cast(table: pd.DataFrame, played: list[str], parts: list[Part]) -> pd.DataFrame:
     """Of each source, one setup: the paper's if it has something to compare, else the fullest."""
-    found = setups(runs, games, parts)
-
-    def rank(setup: Variant) -> tuple[bool, int, Variant]:
-        compares = len({run.part for run in found[setup]}) >= min(2, len(parts))
-        cells = {(run.game, run.part) for run in found[setup]}
-        return bool(setup.settings) or not compares, -len(cells), setup
-
-    best = [min(x, key=rank) for x in group(sorted(found), lambda setup: setup.source).values()]
-    return {setup: found[setup] for setup in best}
+    rows = playing(table, played, parts)
+    cells = rows.drop_duplicates(["source", "setup", "env_id", "part"])
+    setups = cells.groupby(["source", "setup"], as_index=False).part.agg(["size", "nunique"])
+    setups["papers"] = (setups.setup == "") & (setups["nunique"] >= min(2, len(parts)))
+    best = setups.sort_values(["papers", "size"], ascending=False).drop_duplicates("source")
+    return rows.merge(best[["source", "setup"]])

@@ -1,4 +1,4 @@
-"""Score a trained agent, and film it.
+"""The command that scores a trained agent, and films it.
 
     python experiments/play.py RUN_DIR --gif game.gif
     python experiments/play.py RUN_DIR --script my_dqn.py --eval-steps 10k
@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import tyro
 from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from experiments import command, grid, runs, variants
-from experiments.variants import load
+from experiments import games, grid, scripts
+from experiments.cli import command
+from experiments.folders import open_stored
 
 
 @dataclass
@@ -34,62 +34,74 @@ class Options:
     """save one game here"""
 
 
-def play(options: Options, flags: list[str]) -> list[float]:
+def open_run(options: Options) -> tuple[Any, dict[str, Any]]:
+    """Its script, and its furthest file as that script reads it."""
     path = options.run_dir.expanduser()
     files = [path] if path.is_file() else [path / "model.pt", path / "checkpoint.pt"]
-    dqn = load(variants.SCRIPTS[0])  # it lets torch read the NumPy values that edits store
-    saved = max(map(runs.open_stored, files), key=lambda content: content.get("step", -1))
-    if "step" not in saved:
-        sys.exit(f"{path} has no model.pt or checkpoint.pt that can be read")
-    stored, record = saved["args"], runs.open_stored(files[0].parent / "args.json")
-    name = record.get("script") or variants.defaults(stored["env_id"]).get("script")
+    if not (files := [file for file in files if file.suffix == ".pt" and file.exists()]):
+        sys.exit(f"{path} has no model.pt or checkpoint.pt")
+    if not (record := open_stored(files[0].with_name("args.json")) or open_stored(files[0])):
+        sys.exit(f"Cannot read {files[0]}")
+    name = record.get("script") or games.script_of(record["args"]["env_id"])
     ours = {x.script.name: x.script for x in grid.EXPERIMENTS.values()}
     if not options.script and name not in ours:  # what is in the run's folder is never run
         sys.exit(f"This run was trained by {name!r}: give that file as --script")
-    source = options.script.expanduser().resolve() if options.script else ours[str(name)]
-    script = load(source)
-    if not record.get("digest", (text := variants.text_digest(source))).endswith(text):
-        print(f"{source.name} is not the text that trained this run")
-    if unknown := sorted(set(stored) - set(vars(given := script.parse_flags(flags)))):
-        sys.exit(f"{source.name} lacks this run's {', '.join(unknown)}: give its own as --script")
+    source = options.script.expanduser().resolve() if options.script else ours[name]
+    script = scripts.import_script(source)
+    digest = scripts.digest("".join(scripts.code_of(source, script).values()))
+    if not record.get("digest", digest).endswith(digest):
+        print(f"{source.name} is not the code that trained this run")
+    saved = script.read(files[0])
+    if len(files) > 1 and saved["step"] < record["args"]["total_timesteps"]:  # it is being extended
+        saved = max(saved, script.read(files[1]), key=lambda content: content["step"])
+    return script, saved
+
+
+def settings(script: Any, stored: dict[str, Any], flags: list[str]) -> Any:
+    given = script.parse_flags(flags)
+    if unknown := sorted(set(stored) - set(vars(given))):
+        sys.exit(f"The script lacks this run's {', '.join(unknown)}: give its own as --script")
     typed = {x[2:].split("=")[0].replace("-", "_") for x in flags if x.startswith("--")}
     if fixed := [x for x in typed if not re.fullmatch("seed|device|max_episode_steps|eval_.*", x)]:
         sys.exit(f"--{fixed[0].replace('_', '-')} cannot change how a trained agent plays")
+    here = {"device": "cpu", "threads": given.threads, "track": False}
+    return script.resolve(script.Args(**stored | here | {x: getattr(given, x) for x in typed}))
 
-    args = replace(script.Args(**stored), device="cpu")
-    args = script.resolve(replace(args, **{x: getattr(given, x) for x in typed}))
-    torch.set_num_threads(given.threads)
-    dqn.seed_globals(args.seed)
+
+def trained_agent(script: Any, args: Any, saved: dict[str, Any]) -> Any:
     game = script.Game(args, args.seed)
+    args.device = script.prepare(replace(args, buffer_size=1), game).device  # it needs no replay
+    script.seed_globals(args.seed)
+    agent = script.Agent(args, game.frame_shape, getattr(game, "num_actions", 0) or game.action_dim)
+    weights = saved.get("weights") or saved["agent"]["online"]
+    weights.pop("", None)  # a checkpoint's other attributes
+    for name, layer in agent.online.named_modules():
+        for key in weights:
+            if key.startswith(f"{name}.oni_T") and hasattr(layer, "T"):  # an edit may have set it
+                layer.T = int(key.removeprefix(f"{name}.oni_T"))
     try:
-        agent = script.Agent(
-            args, game.frame_shape, getattr(game, "num_actions", None) or game.action_dim
-        )
-        weights = saved.get("weights") or saved["agent"]["online"]
-        agent.online.load_state_dict({name: x for name, x in weights.items() if name})
-    except (RuntimeError, AssertionError) as error:  # other networks, or no such device
-        sys.exit(f"{source.name} cannot load this run on {args.device}: {error}")
-    film: list[Any] = []
-    if options.gif:
-        options.gif.expanduser().parent.mkdir(parents=True, exist_ok=True)
-    scores = script.evaluate(
-        agent, args, np.random.default_rng(args.seed), film if options.gif else None
-    )
+        agent.online.load_state_dict(weights)
+    except RuntimeError as error:
+        sys.exit(f"The script has other networks than this run: {error}")
+    return agent
+
+
+def play(options: Options, flags: list[str]) -> list[float]:
+    script, saved = open_run(options)
+    args = settings(script, saved["args"], flags)
+    agent = trained_agent(script, args, saved)
+    film: Any = None
+    if gif := options.gif and options.gif.expanduser():
+        gif.parent.mkdir(parents=True, exist_ok=True)
+        film = []
+    scores = script.evaluate(agent, args, np.random.default_rng(args.seed), film)
     line = f"Step {saved['step']:,}: mean return {np.mean(scores):,.2f} over {len(scores):,} games"
     if len(set(scores)) > 1:
-        line += ", 95% interval {:,.2f} to {:,.2f}".format(
-            *stats.ttest_1samp(scores, 0).confidence_interval()
-        )
+        low, high = stats.ttest_1samp(scores, 0).confidence_interval()
+        line += f", 95% interval {low:,.2f} to {high:,.2f}"
     print(line)
-    if options.gif:
-        film[0].save(
-            options.gif.expanduser(),
-            "GIF",
-            save_all=True,
-            append_images=film[1:],
-            duration=60,
-            loop=0,
-        )
+    if gif:
+        film[0].save(gif, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
     return scores
 
 

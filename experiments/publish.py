@@ -4,56 +4,55 @@ python -m experiments.publish
 """
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from experiments import claims, compare, figures, grid, report, runs
-from experiments.runs import Run
-from experiments.variants import ROOT, Variant
+import pandas as pd
+
+from experiments import claims, compare, grid, load, paper, report, sheets
+from experiments.events import RETURN
+from experiments.scripts import ROOT
 
 SHORT = 1_250_000  # frames at which the variants on Asterix are compared
-ON_ASTERIX = {"figure-3": grid.EXPERIMENTS["minatar-ablation"].variants, "rivals": figures.AGAINST}
 
 
-def cut(run: Run) -> Run:
-    points = {c: {x: y for x, y in curve.items() if x <= SHORT} for c, curve in run.points.items()}
-    return replace(run, points=points)
-
-
-def against_plain_and_oni(found: list[Run], parts: list[Variant]) -> list[list[str]]:
-    """The last tenth of ten evaluations is the last one."""
-    own = [x for x in found if x.game == grid.ASTERIX and x.variant in parts]
-    cells = runs.group(own, lambda run: run.variant)
-    named = {x: x.label for x in parts if x in cells}
-    tables = [compare.table(own, named, x)[1:] for x in (grid.PLAIN, grid.ONI[1])]
-    against = ["Against plain", "Against T=1"]
-    return [["Agent", "Seeds", "Mean", *against, "Final", *against]] + [
-        [a[0], str(len(compare.comparable(cells[x])[0])), *a[2:4], b[3], *a[4:], b[5]]
-        for x, a, b in zip(named, *tables, strict=True)
-    ]
+def against_plain_and_oni(table: pd.DataFrame, parts: list[grid.Part]) -> pd.DataFrame:
+    """On Asterix. The last tenth of ten evaluations is the last one."""
+    rows = grid.cast(table[(table.tag == RETURN) & (table.frames <= SHORT)], [grid.ASTERIX], parts)
+    rows = rows.assign(variant=paper.labels(rows, parts))
+    plain, oni = (
+        compare.table(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
+    )
+    columns = {
+        "Seeds": rows.groupby("variant").seed.nunique(),
+        "Mean": plain["Over training"],
+        "Against plain": plain["Difference"],
+        "Against T=1": oni["Difference"],
+        "Final": plain["Last tenth"],
+        "Final, against plain": plain["Difference there"],
+        "Final, against T=1": oni["Difference there"],
+    }
+    return pd.DataFrame(columns).loc[plain.index].reset_index(names="Agent")
 
 
 def publish(docs: Path = ROOT / "docs") -> None:
-    found = runs.merge(report.read((ROOT / "experiments/results",), "", []))
-    runs.mark_holes(found)
-    page, short = (docs / "results.md").read_text("utf-8"), [cut(run) for run in found]
-    panels = {file: x for files in figures.FIGURES.values() for file, x in files.items()}
+    table = load(ROOT / "experiments/results", [*sheets.TAGS.values()])
+    ours, verdicts = table[table.source == ""], claims.table(table)
+    page = (docs / "results.md").read_text("utf-8")
     for file in re.findall(r"\]\(results/([\w-]+)\.png\)", page):
-        zoom = file in (*ON_ASTERIX, "spectra")
-        figure, _ = figures.of_the_paper(short if zoom else found, panels[file])
-        report.picture(figure, docs / "results" / f"{file}.png")
+        figure, _ = paper.draw(ours, paper.FIGURES[file])
+        assert figure, f"{file} would be blank"
+        figure.savefig(docs / "results" / f"{file}.png", dpi=130)
 
-    def table(match: re.Match[str]) -> str:
+    def fill(match: re.Match[str]) -> str:
         """Under <!-- figure-3 -->, its variants; under <!-- claims 5a 6 -->, their claims."""
         name, *numbers = match[1].split()
         if name == "claims":
-            header, *rows = claims.table(found)
-            rows = [header[1:], *(row[1:] for row in rows if row[0] in numbers)]
+            lines = verdicts[verdicts.Figure.isin(numbers)].drop(columns="Figure")
         else:
-            rows = against_plain_and_oni(short, ON_ASTERIX[name])
-        return f"<!-- {match[1]} -->\n{report.markdown(rows)}\n"
+            lines = against_plain_and_oni(ours, paper.FIGURES[name].parts)
+        return f"<!-- {match[1]} -->\n{report.markdown(lines)}\n"
 
-    (docs / "results.md").write_text(re.sub(r"<!-- (.*) -->\n(\|.*\n)*", table, page), "utf-8")
+    (docs / "results.md").write_text(re.sub(r"<!-- (.*) -->\n(\|.*\n)*", fill, page), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,99 +1,147 @@
-"""Compare every variant on every game, then draw the paper's figures and judge its claims.
+"""The command that compares variants, and writes the report's page and figures.
 
 python experiments/report.py runs
-python experiments/report.py runs --baseline gamma=0.9 --export results
+python experiments/report.py runs --baseline gamma=0.9 --tag losses/q_values
 python experiments/report.py runs --reference experiments/results --tensorboard runs/reference
 """
 
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
+import pandas as pd
 import tyro
+from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from experiments import claims, command, compare, exchange, figures, grid, runs, variants
-from experiments.runs import Run, group
+from experiments import (
+    aggregate,
+    choose,
+    claims,
+    compare,
+    events,
+    figures,
+    games,
+    grid,
+    load,
+    paper,
+    sheets,
+    variants,
+)
+from experiments import export as exporting
+from experiments.cli import command
+from experiments.events import RETURN
 
 
-def escape(text: str) -> str:
+def escape(text: object) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*\[\]<>|&$~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&$~]|\b_|_\b", r"\\\g<0>", " ".join(str(text).split()))
 
 
-def markdown(rows: list[list[str]]) -> str:
-    header, *body = [f"| {' | '.join(map(escape, row))} |" for row in rows]
-    return "\n".join([header, "| --- " * len(rows[0]) + "|", *body])
+def markdown(table: pd.DataFrame) -> str:
+    header, *body = [f"| {' | '.join(map(escape, row))} |" for row in [table, *table.to_numpy()]]
+    return "\n".join([header, "| --- " * table.shape[1] + "|", *body])
 
 
 def bullets(notes: list[str]) -> str:
     return "\n".join(f"- {escape(note)}" for note in notes)
 
 
-def picture(figure: Any, path: Path) -> str:
-    figure.savefig(path, dpi=130)
-    return f"![{path.stem}]({path.name})"
+def picture(figure: Figure, out: Path, name: str) -> str:
+    name = re.sub(r"\W+", "-", name.lower())
+    figures.save(figure, out / f"{name}.png")
+    return f"![{name}]({name}.png)\n\n[PDF]({name}.pdf)"
 
 
-def read(paths: tuple[Path, ...], source: str, notes: list[str]) -> list[Run]:
-    """A folder gives the runs under it, at any depth, and the CSVs directly in it."""
-    folders, files = [], []
-    for path in map(Path.expanduser, paths):
-        inside = [] if path.is_file() else [*runs.find(path, notes)]
-        if not (sheets := [path] if path.is_file() else sorted(path.glob("*.csv"))) + inside:
-            sys.exit(f"{path} is no CSV, and no folder with runs or CSVs")
-        folders += inside + [x.parent for x in sheets if x.name == "args.json"]
-        files += [x for x in sheets if x.name != "args.json"]
-    found = [*runs.read_folders(folders, notes), *(x for f in files for x in exchange.read_csv(f))]
-    return [replace(run, variant=replace(run.variant, source=source)) for run in found]
+def settings_of(game: pd.DataFrame) -> list[str]:
+    """What the short names leave out."""
+    found = []
+    for source, rows in game.drop_duplicates("variant").groupby("source"):
+        words = {x: variants.parse(y).items() for x, y in rows[["variant", "settings"]].to_numpy()}
+        common = set.intersection(*map(set, words.values()))
+        if common:
+            found.append(f"All {str(source) or 'your'} runs: {variants.describe(dict(common))}")
+        for variant, own in words.items():
+            if any(value not in variant for _, value in own - common):
+                found.append(f"{variant} has {variants.describe(dict(own - common))}")
+    return found
 
 
-def comparisons(found: list[Run], baseline: str | None, out: Path) -> Iterator[str]:
-    played = {run.game for run in found if not run.variant.source}  # not the reference's alone
-    games = group((x for x in found if x.game in played or not played), lambda run: run.game)
-    names = {game: compare.names(game, sorted({x.variant for x in games[game]})) for game in games}
-    if baseline and not any(compare.matches(game, names[game][0], baseline) for game in games):
-        known = dict.fromkeys(name for named, _ in names.values() for name in named.values())
-        sys.exit(f"--baseline {baseline!r} is no variant; choose from {'; '.join(known)}")
-    for game, (named, common) in names.items():
-        scored = {x.variant for x in games[game] if x.returns} or set(named)
-        first = compare.choose_baseline(game, {x: named[x] for x in named if x in scored}, baseline)
-        named = {first: named[first]} | named
-        notes = [f"All runs: {common}"] * bool(common) + compare.remarks(games[game])
-        yield f"## {escape(variants.title(game))}"
-        if figure := figures.of_a_game(games[game], named, notes):
-            yield picture(figure, out / f"game-{re.sub(r'[^a-z0-9]+', '-', game.lower())}.png")
-        yield from (markdown(compare.table(games[game], named, first)), bullets(notes))
-    yield compare.RULE
+def of_a_game(
+    game: pd.DataFrame, tags: list[str], typed: str | None, styles: figures.Styles, out: Path
+) -> Iterator[str]:
+    env_id = game.env_id.iloc[0]
+    yield f"## {escape(games.title(env_id))}"
+    for tag in tags:
+        rows = game[game.tag == tag]
+        if rows.empty:
+            continue
+        if tag != RETURN:
+            yield f"### {escape(tag)}"
+        if not tag.startswith("eval/"):
+            rows = compare.binned(rows)
+            yield "Each point is the mean of what was logged since the one before."
+        if rows.value.notna().any():
+            name = f"game-{env_id}" if tag == RETURN else f"game-{env_id}-{tag}"
+            yield picture(figures.of_a_game(rows, styles), out, name)
+        baseline = choose.baseline(rows, typed)
+        yield f"Differences are from the baseline, **{escape(baseline)}**."
+        yield markdown(compare.table(rows, baseline))
+        if lacking := set(game.variant) - set(rows.variant):
+            yield escape(f"It has no point in {'; '.join(sorted(lacking))}.")
+    yield bullets(settings_of(game) + compare.remarks(game[game.tag == RETURN]))
 
 
-def the_paper(found: list[Run], names: list[str], out: Path) -> Iterator[str]:
-    not_run = []
-    for name in names:
-        experiment = grid.EXPERIMENTS[name]
-        own = [
-            x for y in grid.cast(found, experiment.games, experiment.variants).values() for x in y
+def over_games(table: pd.DataFrame, styles: figures.Styles, out: Path) -> Iterator[str]:
+    for script, suite in games.SUITES.items():
+        own = table[
+            table.env_id.isin([x for x in set(table.env_id) if games.script_of(x) == script])
         ]
-        for file, panels in figures.FIGURES[name].items() if own else ():
-            figure, notes = figures.of_the_paper(found, panels)
-            if figure:
-                yield from (
-                    f"## {file} ({name})",
-                    picture(figure, out / f"{file}.png"),
-                    bullets(notes),
-                )
-        cells = len(experiment.games) * len(experiment.variants)
-        if lacking := cells - len({(x.game, x.part) for x in own if x.returns}):
-            command = f"`python experiments/launch.py {name}`"
-            not_run.append(f"- {command}: {lacking} of its {cells} curves have no run")
-    if len(rows := claims.table(found)) > 1:
-        yield from ("## The paper's claims", markdown(rows), claims.RULE)
-    yield from ("## Not run", "\n".join(not_run)) if not_run else ()
+        if own.env_id.nunique() < 2:
+            continue
+        rows = aggregate.common(own)
+        yield f"## Over the games of {suite}"
+        if len(rows):
+            yield picture(figures.draw(figures.aggregate_panels(rows), styles), out, f"all-{suite}")
+            yield markdown(aggregate.table(rows))
+            yield aggregate.RULE
+        lacking = {
+            "with no reference scores, or that a variant lacks": set(own.env_id) - set(rows.env_id),
+            "that lack a second game": set(own.variant) - set(rows.variant),
+        }
+        yield bullets(
+            [f"Left out, {why}: {'; '.join(sorted(x))}" for why, x in lacking.items() if x]
+        )
+
+
+def of_the_paper(table: pd.DataFrame, asked: list[str], out: Path) -> Iterator[str]:
+    """The experiments that were asked for, or else those that a run of yours belongs to."""
+    yours, begun, not_run = table[(table.source == "") & table.value.notna()], [], []
+    for name in asked or grid.EXPERIMENTS:
+        experiment = grid.EXPERIMENTS[name]
+        rows = grid.cast(yours, experiment.games, experiment.parts)
+        if len(rows) or asked:
+            begun.append(name)
+        cells = len(experiment.games) * len(experiment.parts)
+        if lacking := cells - len(rows.drop_duplicates(["env_id", "part"])):
+            launch = f"`python experiments/launch.py {name}`"
+            not_run.append(f"- {launch}: {lacking} of its {cells} curves have no run")
+    if not begun:
+        return
+    for file, layout in paper.FIGURES.items():
+        figure, notes = paper.draw(table, layout) if layout.experiment in begun else (None, [])
+        if figure:
+            yield from (
+                f"## {file} ({layout.experiment})",
+                picture(figure, out, file),
+                bullets(notes),
+            )
+    if len(verdicts := claims.table(table)):
+        yield from ("## The paper's claims", markdown(verdicts), claims.RULE)
+    if not_run:
+        yield from ("## Not run", "\n".join(not_run))
 
 
 def report(
@@ -105,48 +153,67 @@ def report(
     out: Path = Path("report"),
     export: Path | None = None,
     tensorboard: Path | None = None,
+    only: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = (),
+    tag: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = (),
+    same_code: bool = False,
 ) -> None:
     """
     Args:
         paths: CSVs, and folders that hold runs or CSVs
-        reference: more of them, to stand beside yours as the reference
+        reference: more of them, whose plain agent and ONI of the paper stand beside yours
         baseline: a variant's name, or words that it has: oni, my_dqn.py, "plain gamma=0.9"
-        experiments: of the paper's, draw and export only these; by default all that have a run
+        experiments: of the paper's, draw and export only these; by default all that you have begun
         out: the folder for the figures and report.md
         export: add your runs to CSVs in this folder: one for each experiment, and variants.csv
-        tensorboard: write the reference as TensorBoard runs in this folder
+        tensorboard: write the reference of your games as TensorBoard runs in this folder
+        only: the variants to show, each given as the baseline is: yours "T=0 reference"
+        tag: what to draw and compare; by default eval/episodic_return
+        same_code: your edits between runs did not change training, so they make no variant
     """
-    names = [grid.experiment_name(name) for name in experiments] or list(grid.EXPERIMENTS)
+    names = [grid.experiment_name(name) for name in experiments]
+    tags = list(dict.fromkeys(name.strip() for given in tag for name in given)) or [RETURN]
     if tensorboard and not reference:
         sys.exit("--tensorboard writes the curves of --reference, so give that too")
     notes: list[str] = []
-    theirs = read(reference, "reference", notes)
-    taken = {Path(run.file).resolve() for run in theirs}  # it may lie within your own folder
-    mine = [run for run in read(paths, "", notes) if Path(run.file).resolve() not in taken]
-    found = runs.merge(mine + theirs)
-    if not any(run.returns for run in found):
-        sys.exit("\n".join([*notes, "There is no evaluation to report"]))
-    runs.mark_holes(found)
+
+    def note(text: str) -> None:
+        print(text)
+        notes.append(text)
+
+    stored = [*sheets.TAGS.values()] if export or tensorboard else [*paper.TAGS]
+    options = {"same_code": same_code, "at_evaluations": stored, "note": note}
+    table = load(paths, [RETURN, *tags], reference=reference, **options)  # type: ignore[arg-type]
+    for name in set(tags) - set(table.tag[table.value.notna()]):
+        folder = next(filter(Path.is_dir, map(Path, table.file.unique())), None)
+        known = events.tags_in(folder) if folder else sheets.TAGS.values()
+        sys.exit(f"No run has a point of {name}; there is {', '.join(known) or 'no tag yet'}")
+
+    if played := set(table.env_id[table.source == ""]):
+        others = sorted(set(table.env_id) - played)
+        table = table[table.env_id.isin(played)]
+        if others:
+            notes.append(f"Games of the reference that fit none of yours: {', '.join(others)}")
+        if reference and not table.source.any():
+            print("The reference has none of your games; it has", ", ".join(others))
+    shown = choose.shown(table, [words for given in only for words in given], baseline)
+    if hidden := table.variant.nunique() - shown.variant.nunique():
+        notes.append(f"{hidden} more variants are not shown: --only chooses them")
+
     (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
-    page = ["# Report", bullets(notes), *comparisons(found, baseline, out)]
-    page += the_paper(found, names, out)
-    (out / "report.md").write_text("\n\n".join(filter(None, page)) + "\n", "utf-8", "replace")
+    styles = figures.styles_of(shown)
+    page: list[str] = []
+    for _, game in shown.groupby("env_id"):
+        page += of_a_game(game, tags, baseline, styles, out)
+    page += [compare.RULE, *over_games(shown, styles, out), *of_the_paper(shown, names, out)]
+    text = "\n\n".join(filter(None, ["# Report", bullets(notes), *page]))
+    (out / "report.md").write_text(text + "\n", "utf-8", "replace")
 
     if export:
-        rest = {str(run): run for run in found if not run.variant.source}
-        mine = list(rest.values())
-        for name, x in ((name, grid.EXPERIMENTS[name]) for name in names):
-            if own := [*chain(*grid.setups(mine, x.games, x.variants).values())]:
-                exchange.export(own, export.expanduser() / f"{name}.csv")
-            for run in own:
-                rest.pop(str(run), None)
-        if rest and experiments:
-            notes.append(f"{len(rest)} runs belong to none of --experiments, and were not exported")
-        elif rest:
-            exchange.export([*rest.values()], export.expanduser() / "variants.csv")
+        exporting.to_csvs(table, names, export.expanduser(), same_code, print)
     if tensorboard:
-        exchange.to_tensorboard([x for x in found if x.variant.source], tensorboard.expanduser())
-    print(*notes, *compare.remarks(found), f"The report is {out / 'report.md'}", sep="\n")
+        exporting.to_tensorboard(table[table.source != ""], tensorboard.expanduser())
+    remarks = compare.remarks(shown[shown.tag == RETURN])
+    print(*remarks, f"The report is {out / 'report.md'}, with each figure as PNG and PDF", sep="\n")
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from experiments.variants import SCRIPTS, digest, load
+from experiments import build_on
 
-dqn = load.__wrapped__(SCRIPTS[0])  # our own import of dqn_oni_minatar.py, to change as we like
+dqn = build_on("dqn_oni_minatar.py", __file__)
 Base: Any = dqn.Args
 Network: Any = dqn.QNetwork
 
@@ -46,10 +46,7 @@ class QNetwork(Network):
         return self.norm(self.hidden(x.permute(0, 2, 3, 1).flatten(1))).relu()
 
 
-dqn.Args, dqn.QNetwork, dqn.SCRIPT = Args, QNetwork, Path(__file__)  # the last names its runs
-dqn.DIGEST = digest(dqn.SCRIPT.read_text("utf-8") + "".join(dqn.CODE.values()))
-Game, Agent, evaluate = dqn.Game, dqn.Agent, dqn.evaluate  # with these, launch.py and play.py
-parse_flags, resolve, train = dqn.parse_flags, dqn.resolve, dqn.train  # take it for a script
+dqn.Args, dqn.QNetwork = Args, QNetwork
 
 if __name__ == "__main__":
     dqn.main()

@@ -1,134 +1,107 @@
-"""A variant is a script and its flags. A run is a variant, a game and a seed."""
+"""What makes a variant, and what it is called.
 
-import hashlib
-import importlib.util
-import json
+A variant is an agent, such as "oni-2_T1"; its settings, such as "gamma=0.9 script=my_dqn.py", which
+are where it departs from the paper; and its code.
+"""
+
 import re
 import shlex
-import sys
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import cache
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = [ROOT / f"{x}.py" for x in ("dqn_oni_minatar", "dqn_oni_atari", "drqv2_oni_dmc")]
-BOOKKEEPING = {  # flags that make no variant
-    *("env_id", "seed", "total_timesteps", "run_dir", "resume", "device", "threads", "track"),
-    *("checkpoint_frequency", "capture_video"),
-}
+import pandas as pd
+
+from experiments import games, scripts
+
+BOOKKEEPING = {"env_id", "seed", "total_timesteps", "run_dir", "resume", "device", "threads"}
+BOOKKEEPING |= {"track", "checkpoint_frequency", "capture_video"}  # flags that make no variant
+VARIANT = ["source", "agent", "settings", "code"]  # the columns that tell variants apart
+ONI = re.compile(r"oni(-[-\d]+)_T(\d+)")
 
 
-@dataclass(frozen=True, order=True)
-class Variant:
-    agent: str = "plain"  # or such as oni-2-3_T1
-    settings: tuple[tuple[str, str], ...] = ()  # where else it departs from the paper, by name
-    source: str = ""  # or "reference"
-    title: str = field(default="", compare=False)
-
-    @property
-    def label(self) -> str:
-        if match := re.fullmatch(r"oni(-[-\d]+)_T(\d+)", self.agent):
-            return f"ONI[{match[1].replace('-', '&-')[1:]}], T={match[2]}"
-        return self.title or {"plain": "Plain"}.get(self.agent, self.agent)
-
-    @property
-    def flags(self) -> dict[str, str]:
-        """What its script must be told."""
-        match = re.fullmatch(r"oni(-[-\d]+)_T(\d+)", self.agent)
-        oni = (
-            {"oni_layers": match[1].replace("-", " -"), "oni_iterations": match[2]} if match else {}
-        )
-        own = {name: value for name, value in self.settings if name != "script"}
-        return {"oni": str(bool(match)), **oni, **own}
-
-    def but(self, **settings: Any) -> "Variant":
-        merged = dict(self.settings) | {name: str(x) for name, x in settings.items()}
-        return Variant(self.agent, tuple(sorted(merged.items())), self.source, self.title)
-
-    def without(self, name: str) -> "Variant":
-        return replace(self, settings=tuple(x for x in self.settings if x[0] != name))
-
-
-def describe(settings: Any) -> str:
+def describe(settings: dict[str, Any]) -> str:
     """As name=value words. They start with a letter, so no spreadsheet takes them for a formula."""
-    return " ".join(f"{name}={shlex.quote(value)}" for name, value in settings)
+    return " ".join(f"{name}={shlex.quote(str(settings[name]))}" for name in sorted(settings))
 
 
-@cache
-def load(path: Path) -> Any:
-    """A script, imported. That starts nothing."""
-    spec: Any = importlib.util.spec_from_file_location(f"script_{digest(str(path))}", path)
-    if not spec or not path.is_file():
-        sys.exit(f"There is no script {path}")
-    sys.path.append(str(path.parent))  # for what it imports from beside itself
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    if not hasattr(script, "parse_flags"):
-        sys.exit(f"{path} has no parse_flags: make your edit in a copy of a current script")
-    return script
+def parse(settings: str) -> dict[str, str]:
+    return dict(word.split("=", 1) for word in shlex.split(settings))
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def text_digest(script: Path) -> str:
-    """As a run records it: of the script, and of the oni.py that it imports."""
-    oni = next(x for x in (script.with_name("oni.py"), ROOT / "oni.py") if x.exists())
-    return digest(script.read_text("utf-8") + oni.read_text("utf-8"))
-
-
-def stored_form(args: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(args), default=str))
-
-
-@cache
-def defaults(game: str) -> dict[str, Any]:
-    """The paper's settings for a game, with its script; nothing for a game that is not ours."""
-    for path in SCRIPTS:
-        with suppress(SystemExit):
-            if (args := load(path).resolve(load(path).Args(game))).env_id.lower() == game.lower():
-                return stored_form(args) | {
-                    "action_repeat": args.action_repeat,
-                    "script": path.name,
-                }
-    return {}
-
-
-def identify(args: dict[str, Any], script: str | None, own: dict[str, Any]) -> Variant:
-    """A run's variant. `own` has the defaults of the flags that its script has added."""
+def identify(args: dict[str, Any], script: str | None, own: dict[str, Any]) -> tuple[str, str]:
+    """A run's agent and settings. `own` has the defaults of the flags that its script has added."""
     positions = "".join(map(str, args.get("oni_layers", ())))
     agent = f"oni{positions}_T{args.get('oni_iterations')}" if args.get("oni") else "plain"
-    usual, given = own | defaults(args["env_id"]), args | ({"script": script} if script else {})
+    usual = own | games.defaults(args["env_id"])
+    given = args | ({"script": script} if script else {})
     names = set(given) - BOOKKEEPING - {"oni", "oni_layers", "oni_iterations"}
-    return Variant(agent).but(**{x: given[x] for x in names if given[x] != usual.get(x, ...)})
+    return agent, describe({x: given[x] for x in names if given[x] != usual.get(x, ...)})
 
 
-def folder_name(game: str, variant: Variant, seed: int, shown: Any = ()) -> str:
+def oni_flags(agent: str) -> dict[str, str]:
+    if match := ONI.fullmatch(agent):
+        layers = match[1].replace("-", " -").strip()
+        return {"oni": "True", "oni_layers": layers, "oni_iterations": match[2]}
+    return {"oni": "False"}
+
+
+def label(agent: str) -> str:
+    """In the paper's notation."""
+    if match := ONI.fullmatch(agent):
+        return f"ONI[{match[1].replace('-', '&-')[1:]}], T={match[2]}"
+    return "Plain" if agent == "plain" else agent
+
+
+def short_settings(every: set[str]) -> dict[str, str]:
+    """For each of several settings, just enough words to tell it from the others."""
+    words = {}
+    for settings in every:
+        words[settings] = [describe({name: x}) for name, x in parse(settings).items()]
+    uses = Counter(word for own in words.values() for word in own)
+    full, short = {}, {}
+    for settings, own in words.items():
+        script = [word.removeprefix("script=") for word in own if word.startswith("script=")]
+        differing = [x for x in own if uses[x] < len(every) and not x.startswith("script=")]
+        full[settings] = short[settings] = " ".join(script + differing)
+        if len(differing) > 3:
+            rarest = sorted(differing, key=lambda word: uses[word])[:2]
+            short[settings] = " ".join([*script, *rarest, f"+{len(differing) - 2} more"])
+    return short if len(set(short.values())) == len(every) else full
+
+
+def names(table: pd.DataFrame) -> pd.DataFrame:
+    """Each game's variants, with a short name that is the same on every game."""
+    found = table[["env_id", *VARIANT]].drop_duplicates()
+    alike = [found.env_id.map(games.script_of), "source", "agent", "settings"]
+    found["codes"] = found.groupby(alike).code.transform("nunique")
+    short = {x: short_settings(set(own.settings)) for x, own in found.groupby("source")}
+
+    def name(row: Any) -> str:
+        code = f"code {row.code or 'unknown'}" if row.codes > 1 else ""
+        words = [label(row.agent), short[row.source][row.settings], code, row.source]
+        return ", ".join(filter(None, words))
+
+    return found.assign(variant=list(map(name, found.itertuples()))).drop(columns="codes")
+
+
+def order(settings: str) -> list[tuple[str, float, str]]:
+    """To sort by, so that batch_size=8 comes before batch_size=16."""
+    return [(name, *by_value(value)) for name, value in parse(settings).items()]
+
+
+def by_value(text: str) -> tuple[float, str]:
+    """Equal for .90 and 0.9, and for 1M and 1000000."""
+    try:
+        return float(text.lower().replace("k", "e3").replace("m", "e6")), ""
+    except ValueError:
+        return float("inf"), text.lower()
+
+
+def folder_name(game: str, agent: str, settings: str, seed: int, shown: Any = ()) -> str:
     """With the settings that are `shown`, and a digest of them all."""
-    settings = dict(variant.settings)
-    parts = [settings.get("exp_name"), settings.get("script", "").removesuffix(".py")]
-    parts += [game.removeprefix("MinAtar/"), variant.agent, f"seed{seed}"]
-    parts += [",".join(f"{name}={settings[name]}" for name in shown if name in settings)]
-    parts += [digest(describe(variant.settings))[:8] if settings else ""]
+    words = parse(settings)
+    parts = [words.get("exp_name"), words.get("script", "").removesuffix(".py")]
+    parts += [game.removeprefix("MinAtar/"), agent, f"seed{seed}"]
+    parts += [",".join(f"{name}={words[name]}" for name in shown if name in words)]
+    parts += [scripts.digest(settings)[:8] if settings else ""]
     return "__".join(re.sub(r"[^\w.,=-]+", "_", part)[:40] for part in parts if part)
-
-
-def frames_per_step(args: dict[str, Any]) -> int:
-    return (defaults(args["env_id"]) | args).get("action_repeat", 1)
-
-
-def full_length(game: str) -> int:
-    return defaults(game)["total_timesteps"] * defaults(game)["action_repeat"]
-
-
-def normalized(game: str, score: Any) -> Any:
-    return load(ROOT / defaults(game)["script"]).normalized_score(game, score)
-
-
-def title(game: str) -> str:
-    if game.endswith("NoFrameskip-v4"):
-        return f"Atari {game.removesuffix('NoFrameskip-v4')}"
-    return game.replace("/", " ").removesuffix("-v0")

@@ -153,7 +153,7 @@ def check(name, devices):
     torch.testing.assert_close(helpers.weights("toy"), helpers.weights("cpu"), atol=0, rtol=0)
     assert OPS["aten._fused_adam_.default"] and OPS["aten.equal.default"]
 
-    allow(play.load(Path(script.__file__)))
+    play.scripts.import_script = lambda path: script
     options, before = play.Options(Path("toy"), Path(script.__file__)), OPS.total()
     assert (
         play.play(options, ["--device", "toy"]) == play.play(options, []) and OPS.total() > before

@@ -1,7 +1,9 @@
 """The table of experiments, and launching them on this machine."""
 
+import io
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -26,7 +28,8 @@ from helpers import (
 )
 
 import dqn_oni_minatar as dqn
-from experiments import grid, launch, report, variants
+from experiments import games, grid, launch, report, scripts
+from experiments import load as load_table
 
 
 def parse(*words):
@@ -57,7 +60,7 @@ def test_the_table_is_section_5():
     ]
 
     def agents(name):
-        parsed = [variants.load(Path(x.command[0])).parse_flags(x.command[1:]) for x in runs[name]]
+        parsed = [games.ours(x.script.name).parse_flags(x.flags) for x in runs[name]]
         return {(args.oni_layers, args.oni_iterations) if args.oni else None for args in parsed}
 
     each_T = {None, *(((-2,), T) for T in range(1, 6))}
@@ -66,7 +69,7 @@ def test_the_table_is_section_5():
     assert agents("minatar") == agents("learning-rate") == {None, ((-2,), 1)}
     assert agents("humanoid") == agents("activations") == {None, ((-2,), 2)}
     assert agents("control") == {((-2,), 0)}
-    rates = [dqn.parse_flags(run.command[1:]).learning_rate for run in runs["learning-rate"]]
+    rates = [dqn.parse_flags(run.flags).learning_rate for run in runs["learning-rate"]]
     assert rates == 2 * [1e-5, 2.1544e-5, 4.6416e-5, 1e-4, 2.1544e-4, 4.6416e-4, 1e-3, 2.1544e-3]
 
 
@@ -106,7 +109,7 @@ def test_seeds_and_games_as_people_type_them():
         ("learning-rate --learning-rate=0.1", "--learning-rate is set twice"),
         ("minatar --gamma 2", "--gamma takes"),
         ("missing.py", "no script"),
-        ("{script} --games pong", "no MinAtar game"),
+        ("{script} --games pong", "a MinAtar game"),
         ("{script} --vary gama=0.9", "the names are .*gamma"),
         ("{script} --vary gamma", "name=value"),
         ("{script} --vary seed=1,2", "the names are"),
@@ -174,7 +177,7 @@ def test_stopping_failing_and_launching_again(reference, capsys):
     (oni / "model.pt").unlink()
     launch.launch(*parse("minatar", *words, *short_flags(dqn), "--drop-checkpoints"))
     log = (oni / "log.txt").read_text()
-    assert log.count(" to 1,230, logged in") == 2 and log.count("Steps 0 to") == 1
+    assert log.count("logged in") == 2 and log.count("the beginning") == 1
     assert_same_run(oni, reference)
     assert not (oni / "checkpoint.pt").exists()
     before = contents(oni)
@@ -184,7 +187,7 @@ def test_stopping_failing_and_launching_again(reference, capsys):
 
 def test_varied_flags_give_their_product_as_people_type_them():
     def settings(*words):
-        parsed = [dqn.parse_flags(x.command[1:]) for x in plan(dqn.__file__, "--seeds", 1, *words)]
+        parsed = [dqn.parse_flags(x.flags) for x in plan(dqn.__file__, "--seeds", 1, *words)]
         return [(x.gamma, x.oni and (x.oni_layers, x.oni_iterations)) for x in parsed]
 
     usual = ((-2,), 1)
@@ -195,48 +198,120 @@ def test_varied_flags_give_their_product_as_people_type_them():
     assert [x for _, x in found] == [((-3,), 1), False, ((-2, -3), 1)]
 
 
+MINE = ["my dqn.py", *short_flags(dqn), "--games", "breakout", "--seeds", 1, "--jobs", 2]
+NEW_FLAG = "    # DQN\n", "    # DQN\n    negate: bool = True\n"
+
+
+def launch_mine(*words, steps=200):
+    launch.launch(*parse(*MINE, "--total-timesteps", steps, *words))
+    return sorted(Path("runs").glob("[!.]*"))
+
+
 def test_an_edited_copy_is_launched_skipped_extended_and_reported(capsys):
-    flag = ("    # DQN\n", "    # DQN\n    mine: int = 0\n")
     edited(name="my dqn")
-    words = ["my dqn.py", *short_flags(dqn), "--games", "breakout", "--seeds", 1, "--jobs", 2]
-    launch.launch(*parse(*words, "--vary", "gamma=0.9,0.99", "--total-timesteps", 200))
-    folders = sorted(Path("runs").iterdir())
+    folders = launch_mine("--vary", "gamma=0.9,0.99")
     assert [load(x / "model.pt")["args"]["gamma"] for x in folders] == [0.99, 0.9]
     assert folders[1].name.startswith("my_dqn__Breakout-v0__oni-2_T1__seed1__gamma=0.9__")
+    assert launch_mine("--gamma", 0.9) == folders
+    assert "1 of them finished" in capsys.readouterr().out
 
-    edited(flag, name="my dqn")  # a new flag, at its default, is the same run
-    variants.load.cache_clear()
-    launch.launch(*parse(*words, "--gamma", 0.9, "--total-timesteps", 200))
-    assert "1 of them finished\n1 were begun with another text" in capsys.readouterr().out
-    launch.launch(*parse(*words, "--gamma", 0.9, "--total-timesteps", 300))
-    assert sorted(Path("runs").iterdir()) == folders
+    before = contents(folders[1])
+    with pytest.raises(SystemExit, match="begun for 200 steps.*--extend"):
+        launch_mine("--gamma", 0.9, steps=300)
+    assert contents(folders[1]) == before
+
+    backup = shutil.copytree(folders[1], f"{folders[1]}.bak")
+    launch_mine("--gamma", 0.9, "--extend", steps=300)
     assert [x for x, _ in curves(folders[1])["eval/episodic_return"]] == [200, 300]
+    assert contents(backup) == before
     report.report()
     page = Path("report/report.md").read_text()
-    assert "| gamma=0.9 |" in page and "| gamma=0.99 |" in page and "mine" not in page
+    assert page.count("seeds: 1, ") == 2 and "my dqn.py' gamma=0.9 |" in page
+
+
+def test_runs_of_other_code_stop_a_launch_unless_it_is_the_same_code():
+    edited(name="my dqn")
+    [first] = launch_mine()
+    before = contents(first)
+    edited(NEW_FLAG, name="my dqn")
+    for words in (["--vary", "negate=true,false"], ["--seeds", 2], ["--games", "freeway"]):
+        with pytest.raises(SystemExit, match="other code.*--exp-name.*--same-code"):
+            launch_mine(*words)
+    assert sorted(Path("runs").glob("[!.]*")) == [first]
+    assert len(plan(*MINE, "--exp-name", "new")) == 1
+
+    assert len(launch_mine("--seeds", 2, "--same-code")) == 2 and contents(first) == before
+    assert load_table("runs").variant.nunique() == 2
+    assert load_table("runs", same_code=True).variant.nunique() == 1
+
+
+def test_every_run_trains_the_code_as_it_was_launched(reference, monkeypatch):
+    Path("my_rate.py").write_text("RATE = 2.5e-4")
+    monkeypatch.syspath_prepend(Path.cwd())
+    edited(("import oni\n", "import oni\nfrom my_rate import RATE\n"), ("2.5e-4", "RATE"))
+    shutil.copy(ROOT / "oni.py", "oni.py")
+    process = experiment("mine.py", "--seeds", 2, 1)
+    wait_for(lambda: any(Path().glob("runs/*/log.txt")), process)
+    texts = {path: path.read_text("utf-8") for path in Path().glob("*.py")}
+    for path in texts:
+        path.write_text("raise ZeroDivisionError")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert_same_run(*Path().glob("runs/*seed1*"), reference)
+    for path, text in texts.items():
+        path.write_text(text, "utf-8")
+    assert all(job.is_finished() for job in plan("mine.py", *short_flags(dqn), "--seeds", "1-2"))
+
+
+def test_the_rivals_are_launched_from_a_copy_of_both_files():
+    words = ["rivals", *short_flags(dqn), "--seeds", 1, "--total-timesteps", 110, "--jobs", 2]
+    launch.launch(*parse(*words))
+    [frozen] = Path("runs/.code").iterdir()
+    assert {x.name for x in frozen.glob("*.py")} == {"rivals.py", "oni.py", "dqn_oni_minatar.py"}
+    assert set(load_table("runs").code) == {frozen.name}
+
+
+def test_the_commands_run_where_the_output_is_a_notebooks(finished, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for name, *words in (["launch", "control", "--dry-run"], ["report", str(finished)]):
+        monkeypatch.setattr(sys, "argv", [name, *words])
+        runpy.run_path(str(scripts.ROOT / f"experiments/{name}.py"), run_name="__main__")
+    assert "--run-dir" in sys.stdout.getvalue() and Path("report/report.md").exists()
+
+
+@pytest.mark.parametrize(
+    "words, gpus",
+    [("minatar", None), ("minatar --device cuda", 1), ("atari", 1), ("atari --device CPU", None)],
+)
+def test_slurm_is_asked_for_a_gpu_where_the_runs_use_one(words, gpus):
+    options, flags = parse(*words.split(), "--slurm", "--games", "asterix")
+    sent = launch.slurm_options(options, launch.plan(options, flags))["additional_parameters"]
+    assert sent.get("gpus_per_node") == gpus
 
 
 def test_a_sweep_that_format_1_named_is_found():
     old = Path("runs/Seaquest-v0__plain_lr0.001__seed1")
     old.mkdir(parents=True)
-    args = variants.stored_form(dqn.Args(grid.SEAQUEST, oni=False, learning_rate=0.001))
+    args = games.stored_form(dqn.Args(grid.SEAQUEST, oni=False, learning_rate=0.001))
     (old / "args.json").write_text(json.dumps({"format_version": 1, "args": args}))
     (old / "log.txt").touch()
-    assert old.name in folders("learning-rate")
+    assert old.name in folders("learning-rate", "--same-code")
 
 
 def test_local_jobs_are_spread_over_the_gpus(monkeypatch):
     Path("fake.py").write_text(
-        "import sys\n"
-        "if __name__ == '__main__': sys.exit(sys.argv[-1])\n"
+        "import os, sys\n"
+        "if __name__ == '__main__': sys.exit(sys.argv[-1] + os.getenv('MUJOCO_EGL_DEVICE_ID'))\n"
         "from dqn_oni_minatar import Args, Game, parse_flags, resolve"
     )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7,6")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     with pytest.raises(SystemExit, match="8 of 8 runs failed"):
         launch.launch(*parse("fake.py", "--seeds", "1-8", "--jobs", 8, "--buffer-size", 100))
     used = sorted(path.read_text().strip() for path in Path().glob("runs/*/log.txt"))
-    assert used == [f"cuda:{i // 2}" for i in range(8)]
+    assert used == sorted(2 * ["cuda:04", "cuda:15", "cuda:27", "cuda:36"])
 
 
 def test_a_run_whose_launcher_was_killed_is_waited_for():
@@ -297,4 +372,4 @@ def test_two_launches_at_once_train_a_run_once():
         output = process.communicate()[0]
         assert process.returncode == 0, output
     [log] = Path().glob("runs/*/log.txt")
-    assert log.read_text().count("Steps 0 to") == 1
+    assert log.read_text().count("logged in") == 1

@@ -65,7 +65,7 @@ def test_onnxruntime_gives_the_same_outputs(dynamo, T):
 
 
 def test_no_operation_is_one_that_cuda_compiles_at_run_time():
-    """PyTorch's jiterator has complex and special functions; of those, only exp2 is a temptation."""
+    """PyTorch's jiterator has complex and special functions; exp2 is the one within reach."""
     used = set()
 
     class Recorder(TorchDispatchMode):

@@ -1,6 +1,8 @@
 """Scoring and filming stored agents, and the rivals as an example of a user's script."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import dqn_oni_minatar as dqn
-from experiments import grid, play, rivals, runs
+from experiments import build_on, folders, grid, play, rivals
+from experiments import load as load_table
 
 
 def scores(folder, *flags, **options):
@@ -41,7 +44,7 @@ def test_the_seed_decides_what_an_edit_draws_from_a_global_generator(finished, d
     assert first == second and len(set(first)) > 1
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-atari", "format-1-dmc"])
+@pytest.mark.parametrize("name", sorted(x.name for x in (ROOT / "tests/data").iterdir()))
 @pytest.mark.parametrize("file", ["model.pt", "checkpoint.pt"])
 def test_each_agent_is_played_and_filmed(name, file, request, capsys):
     if "dmc" in name:
@@ -55,7 +58,7 @@ def test_each_agent_is_played_and_filmed(name, file, request, capsys):
 
 
 def test_the_replay_stays_on_the_disk(unfinished):
-    saved = runs.open_stored(unfinished / "checkpoint.pt")
+    saved = folders.open_stored(unfinished / "checkpoint.pt")
     assert str(unfinished / "checkpoint.pt") in [x.path for x in psutil.Process().memory_maps()]
     assert len(saved["replay"]["frame"]) == 400
 
@@ -83,7 +86,7 @@ def test_what_cannot_be_played_is_refused(finished, flags, message):
 
 
 def rival(*flags):
-    return rivals.train(rivals.parse_flags([*short_flags(dqn), *flags]))
+    return rivals.dqn.train(rivals.dqn.parse_flags([*short_flags(dqn), *flags]))
 
 
 def test_the_rivals_script_without_a_norm_is_minatars(reference):
@@ -93,7 +96,7 @@ def test_the_rivals_script_without_a_norm_is_minatars(reference):
 
 @pytest.mark.parametrize("variant", grid.RIVALS, ids=lambda x: x.title)
 def test_a_rival_starts_from_the_plain_weights_trains_and_is_recognized(variant):
-    norm, networks = dict(variant.settings)["norm"], []
+    norm, networks = variant.title.split()[0].lower(), []
     for script, more in (dqn, {}), (rivals, {"norm": norm}):
         torch.manual_seed(1)
         networks.append(script.QNetwork(script.Args(oni=False, **more), (4, 10, 10), 6).eval())
@@ -108,5 +111,52 @@ def test_a_rival_starts_from_the_plain_weights_trains_and_is_recognized(variant)
     assert_close(network(obs), plain.output(wanted[norm].relu()), rtol=0.05, atol=1e-3)
 
     folder = rival("--no-oni", "--norm", norm, "--total-timesteps", "300")
-    [[run]] = grid.cast([*runs.read_folders([folder], [])], [grid.ASTERIX], grid.RIVALS).values()
-    assert run.part == variant and scores(folder)
+    assert set(grid.cast(load_table(folder), [grid.ASTERIX], grid.RIVALS).part) == {variant.name}
+    assert scores(folder)
+
+
+def test_a_file_that_builds_on_a_script_has_the_code_of_both():
+    def digest():
+        script = build_on("mine.py", "top.py")
+        folder = script.train(script.Args(total_timesteps=1, eval_frequency=0))
+        stored = folders.open_stored(folder / "args.json")
+        assert folder.name.startswith("top__") and stored["script"] == "top.py"
+        return stored["digest"]
+
+    edited(), Path("top.py").write_text("1")
+    first = digest()
+    edited(("F.mse_loss(q", "F.huber_loss(q"))
+    second = digest()
+    Path("top.py").write_text("2")
+    assert len({first, second, digest()}) == 3
+
+
+def test_a_file_that_fails_its_checksum_is_not_played(finished):
+    path, weight = finished / "model.pt", weights(finished)["output.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+    with pytest.raises(SystemExit, match="checksum"):
+        scores(finished)
+
+
+def test_a_device_is_chosen_as_the_script_chooses_it(finished):
+    assert scores(finished, "--device", "auto") and scores(finished, "--device", " CPU")
+
+
+@pytest.mark.parametrize("file", ["model.pt", "checkpoint.pt"])
+def test_a_run_whose_t_was_changed_is_played_at_that_t(file):
+    line = "                agent.update_target()\n"
+    script = edited(
+        (line, f"{line}            agent.online.hidden.T = agent.target.hidden.T = 3\n")
+    )
+    path = script.train(short("run", script, total_timesteps=300)) / file
+    saved, agent = load(path), dqn.Agent(short(oni_iterations=3), (4, 10, 10), 6)
+    state = saved.get("weights") or saved["agent"]["online"]
+    agent.online.load_state_dict({name: x for name, x in state.items() if name})
+    wanted = dqn.evaluate(agent, short(eval_steps=2000), np.random.default_rng(1))
+    assert scores(path, "--eval-steps", "2k", script=Path("mine.py")) == wanted
+
+
+def test_playing_drq_imports_no_other_script(drq_reference):
+    code = "import runpy, sys; sys.modules |= dict.fromkeys(['minatar', 'ale_py']); del sys.argv[0]"
+    code += "; runpy.run_path(sys.argv[0], run_name='__main__')"
+    subprocess.run([sys.executable, "-c", code, play.__file__, drq_reference], check=True)

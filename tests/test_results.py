@@ -5,8 +5,7 @@ from pathlib import Path
 
 from helpers import ROOT
 
-from experiments import publish, report
-from experiments.variants import describe
+from experiments import load, publish
 
 
 def test_the_published_page_is_drawn_from_the_committed_csvs():
@@ -30,7 +29,14 @@ def test_every_published_run_has_its_commit_and_cpu():
             for x in csv.DictReader(file, delimiter="\t")
             if x["commit"] and x["cpu"]
         }
-    found = report.read((folder,), "", [])
-    assert listed == {
-        (x.game, x.variant.agent, describe(x.variant.settings), x.seed) for x in found
-    }
+    ours = load(folder).query("source == ''")
+    assert listed == set(ours[["env_id", "agent", "settings", "seed"]].itertuples(index=False))
+
+
+def test_drqv2s_curves_are_never_ours():
+    folder = ROOT / "experiments/results"
+    for table in (load(folder), load(folder / "minatar.csv", reference=folder)):
+        theirs = table.query("published_by != ''")
+        assert set(theirs.variant) == {"Plain, DrQ-v2"} and theirs.env_id.nunique() == 16
+    first = theirs.query("env_id == 'hopper-hop' and seed == 1").value.iloc[0]
+    assert first == 0.0574926 and "MIT License" in (folder / "drqv2.LICENSE").read_text()

@@ -136,7 +136,7 @@ def test_a_preempted_and_a_timed_out_job_end_as_if_never_stopped():
     for folder, job_id in ids.items():
         assert_same_run(folder, never_stopped[folder.name.split("__")[1]])
         log = (runs / "slurm" / f"{job_id}_0_log.out").read_text()
-        assert log.count(" to 5,000, logged in") == 2 and log.count("Steps 0 to") == 1, log
+        assert log.count("logged in") == 2 and log.count("the beginning") == 1, log
         assert not (folder / "checkpoint.pt").exists()
 
 
@@ -192,6 +192,18 @@ def test_a_longer_launch_extends_a_shorter_job_that_was_queued():
     output = longer.communicate(timeout=200)[0]
     assert longer.returncode == 0 and "Submitted 1" in output and "Failed" not in output
     assert load(*Path().glob("runs/*/model.pt"))["step"] == 1230
+
+
+def test_a_job_that_waits_in_the_queue_keeps_its_code_and_stops_a_launch_of_other_code(reference):
+    shutil.copy(dqn.__file__, "mine.py")
+    job_id = submitted("mine.py", *ONE, "--sbatch", "hold")
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("mse_loss(q", "l1_loss(q"))
+    second = experiment("mine.py", *ONE)
+    assert "other code" in second.communicate(timeout=200)[0] and second.returncode == 1
+    slurm("scontrol", "release", job_id)
+    while job_id in slurm("squeue", "--array", "--format=%i"):
+        time.sleep(0.5)
+    assert_same_run(*Path().glob("runs/mine__*"), reference)
 
 
 def test_ctrl_c_during_submission_leaves_the_job_on_record(monkeypatch):

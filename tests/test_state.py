@@ -63,9 +63,9 @@ EXACT = {
         in_the_loop('if step == 150:;     agent.phase = "fast"'),
     ],
     "numbers on a network": [
-        in_the_network("self.gain, self._calls = 1.0, 0"),
+        in_the_network("self.gain, self._last = 1.0, 0"),
         ("self.hidden(x).relu()", "self.hidden(x).relu() * self.gain"),
-        in_update("self.online._calls += 1; self.online.gain = 1 + self.online._calls / 100"),
+        in_update("self.online._last += 1; self.online.gain = 1 + self.online._last / 100"),
     ],
     "a buffer that is not persistent": [
         in_the_network('self.register_buffer("shift", torch.zeros(()), persistent=False)'),
@@ -183,6 +183,9 @@ REFUSED = {
     "agent.past.0": [
         in_the_agent("self.past = []"),
         in_update("self.past.append(copy.deepcopy(self.online))"),
+    ],
+    "agent.slow": [
+        in_the_agent("self.slow = {p: p.data.clone() for p in self.online.parameters()}")
     ],
     "agent.recent": [in_update("self.recent = deque([1], maxlen=3)")],
     "agent.online.*.norm": [in_update("self.online.norm = nn.Identity()")],
