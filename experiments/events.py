@@ -1,11 +1,10 @@
 """Read scalars from TensorBoard's event files. Its own reader takes seconds for one run."""
 
 import struct
-from bisect import bisect
-from collections.abc import Container
+from collections.abc import Collection
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import masked_crc32c
@@ -17,29 +16,30 @@ class Events:
     """The records of a folder's files. Each is a length, its checksum, an event and a checksum."""
 
     def __init__(self, folder: Path) -> None:
-        self.data, self.starts = b"", [0]
-        length = struct.Struct("<Q").unpack_from
+        data, starts, length = b"", [0], struct.Struct("<Q").unpack_from
         for path in sorted(folder.glob("*tfevents*")):
-            at = self.starts[-1]
-            data = self.data = self.data[:at] + path.read_bytes()  # without a torn last record
+            at = starts[-1]
+            data = data[:at] + path.read_bytes()  # without a torn last record
             size = len(data)
             while at + 8 <= size and (at := at + 16 + length(data, at)[0]) <= size:
-                self.starts.append(at)
+                starts.append(at)
+        self.data, self.starts = data, np.array(starts)
 
-    def points(self, tag: str, frames: Container[int] | None = None) -> dict[int, float]:
+    def points(self, tag: str, frames: Collection[int] | None = None) -> dict[int, float]:
         """Every point of a tag, or those at these frames. Only records that name it are decoded."""
-        found, name, end = {}, tag.encode(), 0
-        while (at := self.data.find(name, end, self.starts[-1])) >= 0:
-            i = bisect(self.starts, at)
-            start, end = self.starts[i - 1], self.starts[i]
+        mentions, at, name = [], -1, tag.encode()
+        while (at := self.data.find(name, at + 1, self.starts[-1])) >= 0:
+            mentions.append(at)
+        after = np.searchsorted(self.starts, mentions, side="right")
+        spans = list(zip(self.starts[after - 1].tolist(), self.starts[after].tolist(), strict=True))
+        if frames is not None:  # an event begins with 9 bytes of time, and then its step
+            steps = tuple(Event(step=x).SerializeToString() or b"*" for x in frames)  # 0 is omitted
+            spans = [span for span in spans if self.data.startswith(steps, span[0] + 12 + 9)]
+        found = {}
+        for start, end in spans:
             record, checksum = self.data[start + 12 : end - 4], self.data[end - 4 : end]
-            try:
-                event = Event.FromString(record)
-            except DecodeError:
-                continue
-            if frames is not None and event.step not in frames:
-                continue
             if masked_crc32c(record) == int.from_bytes(checksum, "little"):
+                event = Event.FromString(record)
                 for value in event.summary.value:
                     if value.tag == tag and value.HasField("simple_value"):
                         found[event.step] = float(f"{value.simple_value:.6g}")  # as in a CSV

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pandas as pd
+from scipy import stats
 
 from experiments import claims, compare, grid, load, paper, report, sheets
 from experiments.events import RETURN
@@ -17,8 +18,7 @@ SHORT = 1_250_000  # frames at which the variants on Asterix are compared
 
 def against_plain_and_oni(table: pd.DataFrame, parts: list[grid.Part]) -> pd.DataFrame:
     """On Asterix. The last tenth of ten evaluations is the last one."""
-    rows = grid.cast(table[(table.tag == RETURN) & (table.frames <= SHORT)], [grid.ASTERIX], parts)
-    rows = rows.assign(variant=paper.labels(rows, parts))
+    rows = on_asterix(table, RETURN, parts)
     plain, oni = (
         compare.table(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
     )
@@ -34,8 +34,51 @@ def against_plain_and_oni(table: pd.DataFrame, parts: list[grid.Part]) -> pd.Dat
     return pd.DataFrame(columns).loc[plain.index].reset_index(names="Agent")
 
 
+def on_asterix(table: pd.DataFrame, tag: str, parts: list[grid.Part]) -> pd.DataFrame:
+    rows = grid.cast(table[(table.tag == tag) & (table.frames <= SHORT)], [grid.ASTERIX], parts)
+    return rows.assign(variant=paper.labels(rows, parts))
+
+
+def trend(table: pd.DataFrame) -> pd.DataFrame:
+    """The least-squares line of each run's mean return against its T."""
+    rows = on_asterix(table, RETURN, [*grid.ONI.values()])
+    runs = rows.groupby(["agent", "seed"], as_index=False).value.mean()
+    line = stats.linregress(runs.agent.str[-1].astype(int), runs.value)
+    half = stats.t.ppf(0.975, len(runs) - 2) * line.stderr
+    slope = compare.with_interval(line.slope, line.slope - half, line.slope + half)
+    return pd.DataFrame(
+        {"Runs": [len(runs)], "Change in the mean return with each step of T": slope}
+    )
+
+
+def activations(table: pd.DataFrame) -> pd.DataFrame:
+    """On Asterix, over seeds, at the first evaluation and the last."""
+    parts, columns = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS], {}
+    for name, tag in zip(["Means", "Variances"], paper.ACTIVATIONS, strict=True):
+        rows = on_asterix(table, tag, parts)
+        for frames in (rows.frames.min(), SHORT):
+            means = rows[rows.frames == frames].groupby("variant", sort=False).value.mean()
+            columns[f"{name} at {frames:,}"] = means.map(compare.number)
+    return pd.DataFrame(columns).reset_index(names="Agent")
+
+
+def breakout(table: pd.DataFrame) -> pd.DataFrame:
+    """Seed 1 of each agent, evaluation by evaluation."""
+    parts = [grid.PLAIN, grid.ONI[2]]
+    rows, columns = grid.cast(table[table.seed == 1], [grid.ATARI[3]], parts), {}
+    for name, tag in [("return", RETURN), ("mean Q", "losses/q_values")]:
+        for part in parts:
+            own = rows[(rows.tag == tag) & (rows.part == part.name)]
+            columns[f"{part.label}: {name}"] = own.set_index("frames").value
+    lines = pd.DataFrame(columns).map(compare.number).rename("{:,}".format)
+    return lines.reset_index(names="Frames")
+
+
+TABLES = {"trend": trend, "activations": activations, "breakout": breakout}
+
+
 def publish(docs: Path = ROOT / "docs") -> None:
-    table = load(ROOT / "experiments/results", [*sheets.TAGS.values()])
+    table = load(ROOT / "experiments/results", at_evaluations=[*sheets.TAGS.values()])
     ours, verdicts = table[table.source == ""], claims.table(table)
     page = (docs / "results.md").read_text("utf-8")
     for file in re.findall(r"\]\(results/([\w-]+)\.png\)", page):
@@ -48,6 +91,8 @@ def publish(docs: Path = ROOT / "docs") -> None:
         name, *numbers = match[1].split()
         if name == "claims":
             lines = verdicts[verdicts.Figure.isin(numbers)].drop(columns="Figure")
+        elif name in TABLES:
+            lines = TABLES[name](ours)
         else:
             lines = against_plain_and_oni(ours, paper.FIGURES[name].parts)
         return f"<!-- {match[1]} -->\n{report.markdown(lines)}\n"
