@@ -62,7 +62,7 @@ def curve(rows: pd.DataFrame, statistic: Callable[..., Any]) -> pd.DataFrame:
     return pd.DataFrame({"value": value, "low": low, "high": high}, games[0].index)
 
 
-def table(rows: pd.DataFrame) -> pd.DataFrame:
+def summary(rows: pd.DataFrame) -> pd.DataFrame:
     lines = []
     for variant, own in rows.groupby("variant", sort=False):
         line = {"Variant": variant, "Runs": f"runs: {compare.count_runs(own)}, {compare.span(own)}"}

@@ -21,7 +21,8 @@ def words_of(variant: Any) -> set[Any]:
     """All that is true of a variant: its name, its source, and every flag that it trained with."""
     usual = games.defaults(variant.env_id)
     flags = {name: x for name, x in usual.items() if not name.startswith("oni")}
-    flags |= variants.parse(variant.settings) | variants.oni_flags(variant.agent)
+    flags |= variants.parse(variant.defaults) | variants.parse(variant.settings)
+    flags |= variants.oni_flags(variant.agent)
     words = [f"{name}={value}" for name, value in flags.items()]
     words += [*variant.variant.split(), variant.agent, variant.code]
     words += ["no-oni" if variant.agent == "plain" else variant.agent.split("-")[0]]
@@ -51,7 +52,7 @@ def nearest_to_the_paper(table: pd.DataFrame) -> list[str]:
 
 
 def baseline(game: pd.DataFrame, typed: str | None) -> str:
-    """Of one game's rows. If it has no such variant, the nearest to the paper that has a score."""
+    """Of one game's rows. With no such variant, the nearest to the paper that meets your runs."""
     if typed and (asked := matching(game, typed)):
         best = nearest_to_the_paper(game[game.variant.isin(asked)])
         if len(best) > 1:
@@ -59,7 +60,8 @@ def baseline(game: pd.DataFrame, typed: str | None) -> str:
             sys.exit(f"On {game.env_id.iloc[0]}, --baseline {typed!r} could be {choices}")
         return best[0]
     scored = game[game.value.notna()]
-    return nearest_to_the_paper(scored if len(scored) else game)[0]
+    meeting = scored[scored.frames.isin(scored.frames[scored.source == ""])]
+    return nearest_to_the_paper(next(x for x in (meeting, scored, game) if len(x)))[0]
 
 
 def by_default(game: pd.DataFrame) -> set[str]:

@@ -229,7 +229,7 @@ def judge_all(table: pd.DataFrame) -> Iterator[tuple[Claim, Result]]:
             yield claim, replace(result, basis=basis)
 
 
-def table(rows: pd.DataFrame) -> pd.DataFrame:
+def summary(rows: pd.DataFrame) -> pd.DataFrame:
     lines = []
     for claim, result in judge_all(rows):
         found = f"{result.verdict} (short)" if result.short else result.verdict

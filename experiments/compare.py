@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from experiments import games, variants
 from experiments.table import RUN
 
 RULE = """\
@@ -26,7 +25,7 @@ only some seeds have a point, each is a thin line. A reference is dashed."""
 BINS = 40
 
 
-def table(game: pd.DataFrame, baseline: str) -> pd.DataFrame:
+def summary(game: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """The report's table, from the rows of one game and one tag. Each key below is a column."""
     lines = []
     for variant in dict.fromkeys([baseline, *game.variant]):
@@ -83,7 +82,8 @@ def binned(rows: pd.DataFrame) -> pd.DataFrame:
     yours = rows[rows.source == ""] if (rows.source == "").any() else rows
     widest_gap = rows.groupby(RUN).frames.diff().fillna(1).max()
     width = int(max(math.ceil(max(yours.frames.max(), yours.length.max()) / BINS), widest_gap))
-    rows = rows.assign(frames=np.ceil(rows.frames / width).astype(int) * width)
+    ends = np.ceil(rows.frames / width).astype(int) * width
+    rows = rows.assign(frames=np.minimum(ends, max(rows.frames.max(), rows.length.max())))
     means = rows.groupby([*RUN, "frames"]).value.transform("mean")
     return rows.assign(value=means).drop_duplicates([*RUN, "frames"])
 
@@ -102,7 +102,7 @@ def number(x: float, sign: str = "") -> str:
     """Two decimals, or three digits for something as small as a loss."""
     if math.isnan(x):
         return ""
-    return f"{x:{sign}.3g}" if 0 < abs(x) < 0.02 else f"{x:{sign},.2f}"
+    return f"{x:{sign}.3g}" if 0 < abs(x) < 0.005 else f"{x:{sign},.2f}"
 
 
 def with_interval(x: float, low: float, high: float, sign: str = "+") -> str:
@@ -126,35 +126,3 @@ def left_out(rows: pd.DataFrame) -> str:
     if kept.planned_frames.any():
         remark += ", unfinished"
     return remark
-
-
-def remarks(rows: pd.DataFrame) -> list[str]:
-    """Whatever keeps a variant's seeds from being equal runs, or two variants from being alike."""
-    runs = (
-        rows.sort_values("value").drop_duplicates(RUN).sort_index()
-    )  # NaN only if it has no other
-    runs = runs.assign(longest=runs.groupby(["env_id", "variant"]).length.transform("max"))
-    found = []
-    for run in runs.to_dict("records"):
-        name = f"{games.title(run['env_id'])}, {run['variant']}, seed {run['seed']}"
-        length, planned = run["length"], run["planned_frames"]
-        if math.isnan(run["value"]):
-            found.append(f"No evaluation: {name}")
-        elif planned:
-            found.append(f"Unfinished: {name}, at {length:,} of {planned:,} frames")
-        elif length < run["longest"]:
-            found.append(f"Shorter: {name} ends at {length:,} frames, others at {run['longest']:,}")
-        if run["hole"]:
-            found.append(f"Hole: {name} lacks {run['hole']}")
-        if run["resume_differs"]:
-            found.append(f"Not exact: {name} was resumed, and its losses then differed")
-        if "+" in run["code"]:
-            found.append(f"Mixed: {name} was trained by one code and then another")
-    scripts = runs.settings.map(lambda x: variants.parse(x).get("script", ""))
-    for (game, _, _), alike in runs.groupby(["env_id", "source", scripts]):
-        if alike.code.nunique() > 1:
-            codes = alike.drop_duplicates("code")
-            examples = "; ".join(codes.variant + " (" + codes.code.replace("", "unknown") + ")")
-            advice = "If the edits do not change training, add --same-code"
-            found.append(f"Different code on {games.title(str(game))}: {examples}. {advice}")
-    return found

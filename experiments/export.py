@@ -1,16 +1,14 @@
-"""Add runs to a folder of CSVs, and write a reference as TensorBoard runs."""
+"""Add runs to a folder of CSVs: the report's --export."""
 
 import re
 import sys
-import tempfile
 from pathlib import Path
 
 import pandas as pd
-from torch.utils.tensorboard import SummaryWriter
 
-from experiments import games, grid, sheets, variants
+from experiments import games, grid, sheets
 from experiments.folders import Note
-from experiments.table import RUN, assemble, with_normalized_scores
+from experiments.table import RUN, assemble
 
 OTHERS = "variants"  # the file of the runs that belong to no experiment
 
@@ -62,33 +60,13 @@ def added(new: pd.DataFrame, stored: pd.DataFrame, same_code: bool) -> pd.DataFr
         sys.exit(f"Nothing was exported: {reason}")
 
     new = new.assign(same_code=new.code != new.digest)
+    stored = stored.assign(code=stored.digest.mask(stored.same_code | same_code, ""))
+    known = stored[stored.published_by == ""].groupby(["env_id", "agent", "settings"]).code.agg(set)
+    for x in new.drop_duplicates(["env_id", "variant"]).to_dict("records"):
+        if x["code"] not in known.get((x["env_id"], x["agent"], x["settings"]), {x["code"]}):
+            refuse(
+                f"the folder has {x['variant']} on {games.title(x['env_id'])} under other code. "
+                "Choose another folder, or add --same-code if the edit does not change training"
+            )
     rows = pd.concat([stored.assign(source=""), new], ignore_index=True)
-    both = assemble(rows.drop(columns=["variant", "code", "hole"]), same_code, refuse)
-    agent = ["env_id", "source", "agent", "settings"]
-    alike = both.merge(new[agent].drop_duplicates())
-    codes = alike.merge(new[[*agent, "code"]].drop_duplicates(), how="left", indicator=True)
-    for x in codes[codes["_merge"] == "left_only"].head(1).to_dict("records"):
-        refuse(
-            f"{x['file']} has {x['variant']} on {games.title(x['env_id'])}, and yours is of other "
-            "code. Choose another folder, or add --same-code if the edit does not change training"
-        )
-    return both
-
-
-def to_tensorboard(table: pd.DataFrame, top: Path) -> None:
-    """Under the scripts' own tags, so that the curves share their charts. Repeating it is safe."""
-    table = with_normalized_scores(table[table.value.notna()])
-    several = table.groupby(["env_id", "source", "agent", "settings"]).code.transform("nunique") > 1
-    for _, run in table.assign(code=table.code.where(several, "")).groupby(RUN):
-        x = run.iloc[0]
-        name = variants.folder_name(
-            x.env_id, x.agent, x.settings, x.seed, variants.parse(x.settings)
-        )
-        words = [x.published_by, name, x.code]
-        folder = top / "__".join(re.sub(r"[^\w.,=-]+", "_", word) for word in words if word)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            with SummaryWriter(scratch) as writer:
-                for tag, frames, value in run[["tag", "frames", "value"]].to_numpy():
-                    writer.add_scalar(tag, value, frames)
-            next(Path(scratch).iterdir()).replace(folder / "events.out.tfevents.reference")
+    return assemble(rows.drop(columns=["variant", "code", "hole"]), same_code, refuse)

@@ -20,7 +20,7 @@ from experiments.events import RETURN
 from experiments.table import NORMALIZED
 
 BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, _, SKY = sns.color_palette("colorblind").as_hex()
-COLOURS = [BLUE, RED, GREEN, PURPLE, ORANGE, SKY, "black", "#882255", GREY, "#332288"]
+COLOURS = [PURPLE, ORANGE, SKY, "black", "#882255", GREY, "#332288", GREEN, RED, BLUE]
 USUAL = {"Plain": BLUE, "ONI[-2], T=1": RED, "ONI[-2], T=2": GREEN}  # the same in every figure
 MARKERS = ["", "o", "s", "^", "D", "v", "x", "*"]  # for when the colours run out
 Y_LABELS = {

@@ -63,7 +63,10 @@ def read(
         steady = {name: x for name, x in defaults.items() if len(values[script, name]) == 1}
         agent, settings = variants.identify(content["args"], script, steady)
         rows = points_of(folder, content["args"], tags, at_evaluations)
-        yield rows.assign(agent=agent, settings=settings, digest=content.get("digest", ""))
+        paper = games.defaults(content["args"]["env_id"])
+        added = variants.describe({x: steady[x] for x in steady if paper and x not in paper})
+        about = {"agent": agent, "settings": settings, "digest": content.get("digest", "")}
+        yield rows.assign(defaults=added, **about)
 
 
 def points_of(

@@ -124,6 +124,8 @@ def launch(options: Options, flags: list[str]) -> None:
         at_once = options.jobs or (len(todo) if options.slurm else 1)
         check_room(options, todo, at_once)
         todo[0].freeze_code()
+        if not options.slurm:
+            print(f"Each run prints to the {todo[0].log.name} in its folder")
         if options.slurm:
             for job, digest, steps in jobs.in_the_queue(todo):
                 check_code(options, job, job.folder, digest)

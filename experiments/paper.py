@@ -7,7 +7,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments import aggregate, compare, figures, games, grid
+from experiments import aggregate, compare, figures, games, grid, remarks
 from experiments.events import RETURN
 from experiments.figures import Panel
 from experiments.grid import ASTERIX, ATARI, EACH_T, MINATAR, ONI, PLACES, PLAIN, SEAQUEST, Part
@@ -110,7 +110,7 @@ def draw(table: pd.DataFrame, own: Layout) -> tuple[Figure | None, list[str]]:
     panels = own.panels(rows, own.games)
     if all(panel.rows.empty for panel in panels):
         return None, []
-    return figures.draw(panels, figures.styles_of(rows)), remarks(cast, rows, own)
+    return figures.draw(panels, figures.styles_of(rows)), notes(cast, rows, own)
 
 
 def labels(rows: pd.DataFrame, parts: list[Part]) -> pd.Series:
@@ -128,7 +128,7 @@ def to_equal_lengths(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows.frames <= yours.fillna(reach.groupby(rows.env_id).transform("min"))]
 
 
-def remarks(cast: pd.DataFrame, drawn: pd.DataFrame, own: Layout) -> list[str]:
+def notes(cast: pd.DataFrame, drawn: pd.DataFrame, own: Layout) -> list[str]:
     found = []
     for (source, setup), rows in cast.groupby(["source", "setup"]):
         seeds = rows.groupby(["env_id", "part"]).seed.nunique()
@@ -141,4 +141,4 @@ def remarks(cast: pd.DataFrame, drawn: pd.DataFrame, own: Layout) -> list[str]:
     for game, end in drawn.groupby("env_id").frames.max().items():
         if end < (full := games.full_length(str(game))):
             found.append(f"Short: {games.title(str(game))} to {end:,} of {full:,} frames")
-    return found + compare.remarks(of(cast, RETURN))
+    return found + remarks.on(of(cast, RETURN))

@@ -20,7 +20,7 @@ def against_plain_and_oni(table: pd.DataFrame, parts: list[grid.Part]) -> pd.Dat
     """On Asterix. The last tenth of ten evaluations is the last one."""
     rows = on_asterix(table, RETURN, parts)
     plain, oni = (
-        compare.table(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
+        compare.summary(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
     )
     columns = {
         "Seeds": rows.groupby("variant").seed.nunique(),
@@ -79,7 +79,7 @@ TABLES = {"trend": trend, "activations": activations, "breakout": breakout}
 
 def publish(docs: Path = ROOT / "docs") -> None:
     table = load(ROOT / "experiments/results", at_evaluations=[*sheets.TAGS.values()])
-    ours, verdicts = table[table.source == ""], claims.table(table)
+    ours, verdicts = table[table.source == ""], claims.summary(table)
     page = (docs / "results.md").read_text("utf-8")
     for file in re.findall(r"\]\(results/([\w-]+)\.png\)", page):
         figure, _ = paper.draw(ours, paper.FIGURES[file])

@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from experiments import (
     aggregate,
+    boards,
     choose,
     claims,
     compare,
@@ -27,12 +28,13 @@ from experiments import (
     grid,
     load,
     paper,
+    remarks,
     sheets,
     variants,
 )
-from experiments import export as exporting
 from experiments.cli import command
 from experiments.events import RETURN
+from experiments.export import to_csvs
 
 
 def escape(text: object) -> str:
@@ -78,7 +80,7 @@ def of_a_game(
         rows = game[game.tag == tag]
         if rows.empty:
             continue
-        if tag != RETURN:
+        if tags != [RETURN]:
             yield f"### {escape(tag)}"
         if not tag.startswith("eval/"):
             rows = compare.binned(rows)
@@ -88,10 +90,10 @@ def of_a_game(
             yield picture(figures.of_a_game(rows, styles), out, name)
         baseline = choose.baseline(rows, typed)
         yield f"Differences are from the baseline, **{escape(baseline)}**."
-        yield markdown(compare.table(rows, baseline))
+        yield markdown(compare.summary(rows, baseline))
         if lacking := set(game.variant) - set(rows.variant):
             yield escape(f"It has no point in {'; '.join(sorted(lacking))}.")
-    yield bullets(settings_of(game) + compare.remarks(game[game.tag == RETURN]))
+    yield bullets(settings_of(game) + remarks.on(game[game.tag == RETURN]))
 
 
 def over_games(table: pd.DataFrame, styles: figures.Styles, out: Path) -> Iterator[str]:
@@ -105,7 +107,7 @@ def over_games(table: pd.DataFrame, styles: figures.Styles, out: Path) -> Iterat
         yield f"## Over the games of {suite}"
         if len(rows):
             yield picture(figures.draw(figures.aggregate_panels(rows), styles), out, f"all-{suite}")
-            yield markdown(aggregate.table(rows))
+            yield markdown(aggregate.summary(rows))
             yield aggregate.RULE
         lacking = {
             "with no reference scores, or that a variant lacks": set(own.env_id) - set(rows.env_id),
@@ -138,7 +140,7 @@ def of_the_paper(table: pd.DataFrame, asked: list[str], out: Path) -> Iterator[s
                 picture(figure, out, file),
                 bullets(notes),
             )
-    if len(verdicts := claims.table(table)):
+    if len(verdicts := claims.summary(table)):
         yield from ("## The paper's claims", markdown(verdicts), claims.RULE)
     if not_run:
         yield from ("## Not run", "\n".join(not_run))
@@ -188,32 +190,38 @@ def report(
         known = events.tags_in(folder) if folder else sheets.TAGS.values()
         sys.exit(f"No run has a point of {name}; there is {', '.join(known) or 'no tag yet'}")
 
+    omitted = []
     if played := set(table.env_id[table.source == ""]):
         others = sorted(set(table.env_id) - played)
         table = table[table.env_id.isin(played)]
         if others:
-            notes.append(f"Games of the reference that fit none of yours: {', '.join(others)}")
+            omitted.append(f"Games of the reference that fit none of yours: {', '.join(others)}")
         if reference and not table.source.any():
             print("The reference has none of your games; it has", ", ".join(others))
     shown = choose.shown(table, [words for given in only for words in given], baseline)
     if hidden := table.variant.nunique() - shown.variant.nunique():
-        notes.append(f"{hidden} more variants are not shown: --only chooses them")
+        omitted.append(f"Variants that are not shown: {hidden}. --only chooses among them")
 
     (out := out.expanduser()).mkdir(parents=True, exist_ok=True)
     styles = figures.styles_of(shown)
     page: list[str] = []
     for _, game in shown.groupby("env_id"):
         page += of_a_game(game, tags, baseline, styles, out)
-    page += [compare.RULE, *over_games(shown, styles, out), *of_the_paper(shown, names, out)]
+    page += [
+        bullets(omitted),
+        compare.RULE,
+        *over_games(shown, styles, out),
+        *of_the_paper(shown, names, out),
+    ]
     text = "\n\n".join(filter(None, ["# Report", bullets(notes), *page]))
     (out / "report.md").write_text(text + "\n", "utf-8", "replace")
 
     if export:
-        exporting.to_csvs(table, names, export.expanduser(), same_code, print)
+        to_csvs(table, names, export.expanduser(), same_code, print)
     if tensorboard:
-        exporting.to_tensorboard(table[table.source != ""], tensorboard.expanduser())
-    remarks = compare.remarks(shown[shown.tag == RETURN])
-    print(*remarks, f"The report is {out / 'report.md'}, with each figure as PNG and PDF", sep="\n")
+        boards.write(table[table.source != ""], tensorboard.expanduser())
+    said = remarks.on(shown[shown.tag == RETURN])
+    print(*said, f"The report is {out / 'report.md'}, with each figure as PNG and PDF", sep="\n")
 
 
 if __name__ == "__main__":

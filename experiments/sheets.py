@@ -18,7 +18,7 @@ TAGS = {"eval_return": RETURN}  # by column
 TAGS |= {x: f"diagnostics/{x}" for x in DIAGNOSTICS} | {x: f"losses/{x}" for x in LOSSES}
 REQUIRED = ["env_id", "agent", "seed", "frames", "eval_return"]
 MARKS = ["same_code", "resume_differs"]
-ABOUT = ["planned_frames", "settings", "script_digest", *MARKS, "published_by"]
+ABOUT = ["planned_frames", "settings", "defaults", "script_digest", *MARKS, "published_by"]
 COLUMNS = [*REQUIRED, *DIAGNOSTICS, *LOSSES, *ABOUT]
 RECORD = ["env_id", "agent", "seed", *ABOUT]  # the same on all the lines of a run
 
@@ -41,14 +41,16 @@ def parse_cell(column: str, text: str, decimal: str) -> Any:
             raise ValueError("yes, or empty")
         return text.lower() == "yes"
     try:
-        if column == "settings":
+        if column in ("settings", "defaults"):
             return parse_settings(text)
         if not text and column not in REQUIRED:
             return math.nan if column in TAGS else 0
         return parse_float(text, decimal) if column in TAGS else parse_int(text, decimal)
     except ValueError:
         number = "a number, in a spreadsheet's General format"
-        raise ValueError("name=value words" if column == "settings" else number) from None
+        raise ValueError(
+            "name=value words" if column in ("settings", "defaults") else number
+        ) from None
 
 
 def parse_settings(text: str) -> str:

@@ -14,7 +14,7 @@ from experiments.variants import VARIANT
 
 RUN = ["env_id", "variant", "seed"]  # the columns that tell runs apart
 ABOUT = ["digest", "length", "planned_frames", "resume_differs", "published_by", "file"]
-COLUMNS = [*RUN, "tag", "frames", "value", *VARIANT, "hole", *ABOUT]
+COLUMNS = [*RUN, "tag", "frames", "value", *VARIANT, "defaults", "hole", *ABOUT]
 NORMALIZED = "eval/normalized_score"
 Paths = str | Path | Iterable[str | Path]
 
@@ -87,7 +87,7 @@ def assemble(rows: pd.DataFrame, same_code: bool, note: Note) -> pd.DataFrame:
         source=rows.published_by.where(rows.published_by != "", rows.source),
         code=rows.digest.mask(rows.same_code | same_code, ""),
     )
-    rows = rows.merge(variants.names(rows))
+    rows = rows.drop(columns="defaults").merge(variants.names(rows))
     repeated = rows.groupby(RUN).file.transform("nunique") > 1
     repeated |= rows.groupby(RUN).digest.transform("nunique") > 1
     repeated |= rows.groupby(RUN).planned_frames.transform("nunique") > 1
@@ -95,8 +95,7 @@ def assemble(rows: pd.DataFrame, same_code: bool, note: Note) -> pd.DataFrame:
     table = pd.concat([rows[~repeated], *merged], ignore_index=True)
     table = table.merge(holes(table), how="left").fillna({"hole": ""})
 
-    ranks = {x: i for i, x in enumerate(sorted(set(table.settings), key=variants.order))}
-    table = table.assign(rank=table.settings.map(ranks), with_oni=table.agent != "plain")
+    table = table.assign(with_oni=table.agent != "plain")
     by = ["env_id", "source", "with_oni", "agent", "rank", "code", "seed", "tag", "frames"]
     return table.sort_values(by, ignore_index=True)[COLUMNS]
 

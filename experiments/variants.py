@@ -70,18 +70,30 @@ def short_settings(every: set[str]) -> dict[str, str]:
 
 
 def names(table: pd.DataFrame) -> pd.DataFrame:
-    """Each game's variants, with a short name that is the same on every game."""
-    found = table[["env_id", *VARIANT]].drop_duplicates()
-    alike = [found.env_id.map(games.script_of), "source", "agent", "settings"]
+    """Each game's variants, with a short name that is the same on every game, and a rank."""
+    found = table[["env_id", *VARIANT, "defaults"]].drop_duplicates()
+    found["defaults"] = found.groupby(VARIANT).defaults.transform("max")  # an older CSV has none
+    found = found.drop_duplicates()
+    varied = {name for settings in found.settings for name in parse(settings)}
+
+    def spelled_out(row: Any) -> str:
+        """Beside double=True, a variant that left that flag alone says double=False."""
+        usual = {name: x for name, x in parse(row.defaults).items() if name in varied}
+        return describe(usual | parse(row.settings))
+
+    found["words"] = list(map(spelled_out, found.itertuples()))
+    alike = [found.env_id.map(games.script_of), "source", "agent", "words"]
     found["codes"] = found.groupby(alike).code.transform("nunique")
-    short = {x: short_settings(set(own.settings)) for x, own in found.groupby("source")}
+    short = {x: short_settings(set(own.words)) for x, own in found.groupby("source")}
 
     def name(row: Any) -> str:
         code = f"code {row.code or 'unknown'}" if row.codes > 1 else ""
-        words = [label(row.agent), short[row.source][row.settings], code, row.source]
+        words = [label(row.agent), short[row.source][row.words], code, row.source]
         return ", ".join(filter(None, words))
 
-    return found.assign(variant=list(map(name, found.itertuples()))).drop(columns="codes")
+    found["variant"] = list(map(name, found.itertuples()))
+    found["rank"] = found.words.map(sorted(set(found.words), key=order).index)
+    return found.drop(columns=["words", "codes"])
 
 
 def order(settings: str) -> list[tuple[str, float, str]]:

@@ -82,13 +82,16 @@ def test_an_export_remembers_that_it_was_the_same_code_and_each_runs_own():
     assert found.variant.nunique() == 1 and list(found.digest) == ["a", "b"]
 
 
-def test_exports_before_and_after_a_second_code_count_no_seed_twice():
+def test_a_second_code_is_exported_only_to_another_folder():
     for code, value in ("a", 1), ("b", 5):
         for seed in (1, 2):
             store(f"{code}{seed}", [value + seed], {"digest": code}, seed=seed)
-        page(export=CSV, experiments=MINATAR)
-    same(load(["runs", CSV]), load("runs"))
-    assert len(load(CSV)) == 4
+        page(export=Path(code), experiments=MINATAR)
+    with pytest.raises(SystemExit, match="other code"):
+        page(export=Path("a"))
+    page(export=Path("b"), experiments=MINATAR)
+    same(load(["runs", "a", "b"]), load("runs"))
+    assert (len(load("a")), len(load("b"))) == (2, 4)
 
 
 def test_others_curves_are_not_exported_as_yours():

@@ -113,9 +113,9 @@ def test_any_part_of_the_grid_can_be_judged_and_drawn(share):
                 lines = [lines[0] | {"frames": None, "eval_return": None, "planned_frames": 1000}]
             sources[rng.integers(2)].extend(lines)
     found = table(*sources)
-    assert len(claims.table(found))
+    assert len(claims.summary(found))
     for _, game in found.groupby("env_id"):
-        assert len(compare.table(game, game.variant.iloc[0])) == game.variant.nunique()
+        assert len(compare.summary(game, game.variant.iloc[0])) == game.variant.nunique()
     assert sum(bool(paper.draw(found, layout)[0]) for layout in paper.FIGURES.values()) > 3
 
 

@@ -78,9 +78,20 @@ def test_the_readmes_command_shows_two_of_our_variants_and_more_when_asked():
         "game-minatar-asterix-v0.pdf",
         "game-minatar-asterix-v0.png",
     ]
-    assert "more variants" in text
+    assert "not shown" in text
     assert len(rows(page(reference=RESULTS, baseline="T=0"))) == 4
     assert len(rows(page(reference=RESULTS, only=["yours", "reference"]))) >= 15
+
+
+def test_an_added_flag_is_named_and_chosen_at_its_default_too_and_short_runs_keep_their_baseline():
+    about = {"script": "mine.py", "defaults": {"double": False, "unused": 1, "gamma": 0.99}}
+    for double in (True, False):
+        store(str(double), [1 + double], about, double=double, unused=1)
+    names = [f"ONI[-2], T=1, mine.py double={x}" for x in (False, True)]
+    found = rows(page(reference=RESULTS, export=Path("csv")))
+    assert list(found)[:2] == names and found[names[1]][2] == "+1.00"
+    for path in ("runs", "csv"):
+        assert list(rows(page(path, only=["double=false"]))) == names[:1]
 
 
 def test_a_dmc_run_stands_beside_drqv2s():

@@ -1,6 +1,7 @@
 """What docs/results.md publishes is what the committed CSVs give."""
 
 import csv
+import re
 from pathlib import Path
 
 from helpers import ROOT
@@ -11,8 +12,7 @@ from experiments import load, publish
 def test_the_published_page_is_drawn_from_the_committed_csvs():
     published = (ROOT / "docs/results.md").read_text("utf-8")
     Path("results").mkdir()
-    prose = [line for line in published.splitlines(True) if not line.startswith("|")]
-    Path("results.md").write_text("".join(prose), "utf-8")
+    Path("results.md").write_text(re.sub(r"(-->\n)(\|.*\n)*", r"\1", published), "utf-8")
     publish.publish(Path())
     assert Path("results.md").read_text("utf-8") == published
     # A PNG's bytes depend on matplotlib's version, so only the figures' names are compared.
