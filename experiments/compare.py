@@ -21,7 +21,8 @@ variant's longest finished run (with none finished, its longest). Leaving out a 
 flatters its variant.
 
 In a figure, a line is the mean over seeds, and its band spans the lowest to the highest seed. Where
-only some seeds have a point, each is a thin line. A reference is dashed."""
+only some seeds have a point, each is a thin line. A reference is dashed or dotted, and is drawn
+and scored only as far as your runs go."""
 BINS = 40
 
 
@@ -75,6 +76,13 @@ def last(rows: pd.DataFrame, share: float) -> pd.DataFrame:
 def scores(rows: pd.DataFrame, share: float = 1) -> pd.Series:
     """Each run's mean over that last share of the frames."""
     return last(rows, share).groupby(RUN).value.mean()
+
+
+def as_far_as_yours(rows: pd.DataFrame) -> pd.DataFrame:
+    """The reference goes only as far as your runs, or to its first point beyond."""
+    yours, theirs = rows.frames[rows.source == ""], rows.frames[rows.source != ""]
+    beyond = theirs[theirs >= yours.max()]
+    return rows[rows.frames <= beyond.min()] if len(beyond) else rows
 
 
 def binned(rows: pd.DataFrame) -> pd.DataFrame:

@@ -20,7 +20,7 @@ from experiments.events import RETURN
 from experiments.table import NORMALIZED
 
 BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, _, SKY = sns.color_palette("colorblind").as_hex()
-COLOURS = [PURPLE, ORANGE, SKY, "black", "#882255", GREY, "#332288", GREEN, RED, BLUE]
+COLOURS = [PURPLE, "black", SKY, "#882255", GREY, "#332288", ORANGE, GREEN, RED, BLUE]
 USUAL = {"Plain": BLUE, "ONI[-2], T=1": RED, "ONI[-2], T=2": GREEN}  # the same in every figure
 MARKERS = ["", "o", "s", "^", "D", "v", "x", "*"]  # for when the colours run out
 Y_LABELS = {
@@ -85,11 +85,7 @@ def styles_of(table: pd.DataFrame) -> Styles:
 
 
 def of_a_game(rows: pd.DataFrame, styles: Styles) -> Figure:
-    """The reference goes only as far as your runs, or to its first point beyond."""
     rows = rows[rows.value.notna()]
-    yours, theirs = rows.frames[rows.source == ""], rows.frames[rows.source != ""]
-    if len(yours) and (theirs >= yours.max()).any():
-        rows = rows[rows.frames <= theirs[theirs >= yours.max()].min()]
     return draw([Panel(games.title(rows.env_id.iloc[0]), rows)], styles)
 
 

@@ -85,6 +85,7 @@ def of_a_game(
         if not tag.startswith("eval/"):
             rows = compare.binned(rows)
             yield "Each point is the mean of what was logged since the one before."
+        rows = compare.as_far_as_yours(rows)
         if rows.value.notna().any():
             name = f"game-{env_id}" if tag == RETURN else f"game-{env_id}-{tag}"
             yield picture(figures.of_a_game(rows, styles), out, name)

@@ -59,6 +59,7 @@ def test_every_variant_has_its_own_look_in_the_order_of_its_values(count):
 
 def test_a_reference_is_dashed_and_goes_only_as_far_as_your_runs():
     found = table(run(ASTERIX, PLAIN, 1, [1, 2], 250), run(ASTERIX, PLAIN, 1, range(9), 900))
+    found = compare.as_far_as_yours(found)
     mine, theirs = figures.of_a_game(found, figures.styles_of(found)).axes[0].lines
     assert list(theirs.get_xdata()) == [100, 200, 300] and theirs.get_color() == mine.get_color()
     assert (mine.get_linestyle(), theirs.get_linestyle()) == ("-", "--")

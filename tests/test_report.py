@@ -73,7 +73,7 @@ def test_the_readmes_command_shows_two_of_our_variants_and_more_when_asked():
     found = rows(text := page(reference=RESULTS, baseline=typed))
     assert list(found) == ["ONI[-2], T=1, reference", "ONI[-2], T=1, my_dqn.py", "Plain, reference"]
     assert found["ONI[-2], T=1, my_dqn.py"][1:3] == ["1.00", ""]  # no frame in common
-    assert found["Plain, reference"][4] == "-8.40 (-14.27 to -2.52)"
+    assert found["Plain, reference"][0] == "seeds: 3, 1 points to 125,000 frames"
     assert sorted(x.name for x in Path("report").glob("*.p*")) == [
         "game-minatar-asterix-v0.pdf",
         "game-minatar-asterix-v0.png",
@@ -81,6 +81,9 @@ def test_the_readmes_command_shows_two_of_our_variants_and_more_when_asked():
     assert "not shown" in text
     assert len(rows(page(reference=RESULTS, baseline="T=0"))) == 4
     assert len(rows(page(reference=RESULTS, only=["yours", "reference"]))) >= 15
+    whole = saved(seeds(ASTERIX, Part("plain", "script=mine.py"), [1]), "mine.csv")
+    found = rows(page(whole, reference=RESULTS, baseline=typed))
+    assert found["Plain, reference"][4] == "-8.40 (-14.27 to -2.52)"
 
 
 def test_an_added_flag_is_named_and_chosen_at_its_default_too_and_short_runs_keep_their_baseline():
