@@ -27,8 +27,8 @@ class Events:
 
     def points(self, tag: str, frames: Collection[int] | None = None) -> dict[int, float]:
         """Every point of a tag, or those at these frames. Only records that name it are decoded."""
-        mentions, at, name = [], -1, tag.encode()
-        while (at := self.data.find(name, at + 1, self.starts[-1])) >= 0:
+        mentions, at, name, size = [], -1, tag.encode(), int(self.starts[-1])
+        while (at := self.data.find(name, at + 1, size)) >= 0:
             mentions.append(at)
         after = np.searchsorted(self.starts, mentions, side="right")
         spans = list(zip(self.starts[after - 1].tolist(), self.starts[after].tolist(), strict=True))
