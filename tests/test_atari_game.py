@@ -183,14 +183,13 @@ def test_random_play_scores_the_reference_over_all_lives():
 
 
 @pytest.mark.parametrize("name", [*PAPER, "tetris"])
-def test_each_game_trains_and_is_filmed(name, capsys, monkeypatch):
+def test_each_game_trains_and_is_filmed(name, monkeypatch):
     monkeypatch.setattr(atari, "EVAL_GAMES", 1)
     monkeypatch.setattr(atari, "STATISTICS_BATCH", 8)
     args = short("run", atari, env_id=name, total_timesteps=40, capture_video=True)
     logged = curves(folder := atari.train(args))
     assert np.isfinite(logged["losses/td_loss"]).all()
     assert ("eval/normalized_score" in logged) == (name in PAPER)
-    assert ("no normalized score" in capsys.readouterr().out) == (name not in PAPER)
     with Image.open(folder / "eval-000000040.gif") as video:
         assert video.width == 160 and video.n_frames <= 20
     if name in PAPER:

@@ -160,7 +160,7 @@ def test_the_tasks_settings_are_printed_and_a_game_is_filmed(capsys, monkeypatch
     monkeypatch.setattr(drq, "STATISTICS_BATCH", 2)
     settings = {"total_timesteps": 3, "seed_frames": 0, "action_repeat": 3, "capture_video": True}
     folder = drq.train(short("run", drq, env_id="walker-walk", **settings))
-    assert "--stddev-steps 30 --n-step 1 --batch-size 2" in capsys.readouterr().out
+    assert "stddev_steps=30, n_step=1, batch_size=2" in capsys.readouterr().out
     assert [frames for frames, _ in curves(folder)["eval/episodic_return"]] == [0, 9]
     with Image.open(folder / "eval-000000003.gif") as video:
         assert video.size == (240, 240) and video.n_frames == 5

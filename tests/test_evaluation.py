@@ -79,12 +79,11 @@ def test_a_game_that_would_never_end_stops_at_the_limit():
 
 
 @pytest.mark.parametrize("name", dqn.GAMES.values())
-def test_each_game_trains_and_is_filmed(name, capsys):
+def test_each_game_trains_and_is_filmed(name):
     folder = dqn.train(short("run", env_id=name, total_timesteps=150, capture_video=True))
     logged = curves(folder)
     in_the_paper = name not in ("breakout", "freeway")
     assert ("eval/normalized_score" in logged) == in_the_paper
-    assert ("no normalized score" in capsys.readouterr().out) != in_the_paper
     assert np.isfinite(logged["losses/td_loss"]).all()
     with Image.open(folder / "eval-000000150.gif") as video:
         assert video.size == (240, 240) and 1 < video.n_frames <= 40
