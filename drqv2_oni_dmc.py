@@ -730,7 +730,7 @@ def choose_folder(args: Args) -> Path:
     if same := [x for x in alike if read(x / "args.json").get("digest", "").endswith(DIGEST)]:
         return max(same, key=lambda folder: max(points(folder), default=(0,))[0])
     if alike:
-        raise Stop(f"The code has changed: drop --resume, or go on with --run-dir {alike[-1]}")
+        raise Stop(f"Code changed: drop --resume, or add --run-dir {' or '.join(map(str, alike))}")
     return Path("runs", f"{name}{datetime.now():%Y%m%d-%H%M%S-%f}")
 
 

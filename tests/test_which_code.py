@@ -39,6 +39,16 @@ def test_a_run_of_other_code_goes_on_only_if_it_is_named():
     assert script.train(short(None, script, total_timesteps=500, resume=True)) == folder
 
 
+def test_every_run_of_other_code_that_fits_is_named():
+    script = edited()
+    folders = [
+        script.train(short(None, script, total_timesteps=x, eval_frequency=0)) for x in (9, 5)
+    ]
+    script = edited(HUBER)
+    with pytest.raises(SystemExit, match=f"--run-dir {folders[0]} or {folders[1]}$"):
+        script.train(short(None, script, resume=True))
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_of_an_earlier_release_is_of_other_code(version):
     folder = Path("runs/Asterix-v0__oni-2_T1__seed1__then")
