@@ -7,6 +7,7 @@ It plays model.pt, or the checkpoint of an unfinished run, with the run's own ev
 and on the CPU. --seed, --device, --max-episode-steps and the script's --eval flags change those.
 """
 
+import copy
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from experiments import games, grid, scripts
 from experiments.cli import command
 from experiments.folders import open_stored
+
+TRIAL_STEPS = 100  # of each game, to see whether two agents act alike
 
 
 @dataclass
@@ -68,13 +71,17 @@ def settings(script: Any, stored: dict[str, Any], flags: list[str]) -> Any:
     return script.resolve(script.Args(**stored | here | {x: getattr(given, x) for x in typed}))
 
 
-def trained_agent(script: Any, args: Any, saved: dict[str, Any]) -> Any:
+def new_agent(script: Any, args: Any) -> Any:
     game = script.Game(args, args.seed)
     args.device = script.prepare(replace(args, buffer_size=1), game).device  # it needs no replay
     script.seed_globals(args.seed)
-    agent = script.Agent(args, game.frame_shape, getattr(game, "num_actions", 0) or game.action_dim)
-    weights = saved.get("weights") or saved["agent"]["online"]
-    weights.pop("", None)  # a checkpoint's other attributes
+    return script.Agent(args, game.frame_shape, getattr(game, "num_actions", 0) or game.action_dim)
+
+
+def from_weights(script: Any, args: Any, saved: dict[str, Any]) -> Any:
+    """An agent that is as it was built, but for the online network's state dict."""
+    agent, state = new_agent(script, args), saved.get("weights") or saved["agent"]["online"]
+    weights = {key: x for key, x in state.items() if key}  # "" holds a checkpoint's attributes
     for name, layer in agent.online.named_modules():
         for key in weights:
             if key.startswith(f"{name}.oni_T") and hasattr(layer, "T"):  # an edit may have set it
@@ -86,10 +93,56 @@ def trained_agent(script: Any, args: Any, saved: dict[str, Any]) -> Any:
     return agent
 
 
+def from_checkpoint(script: Any, args: Any, saved: dict[str, Any]) -> Any:
+    """The whole agent, as a resume has it."""
+    agent = new_agent(script, args)
+    made = {name: args.device if there else "cpu" for name, there in saved["made"].items()}
+    try:
+        return script.restore(agent, saved["agent"], ".agent", made)
+    except RuntimeError as error:
+        sys.exit(f"The script has other networks than this run: {error}")
+
+
+def first_actions(script: Any, args: Any, agent: Any) -> list[Any]:
+    """Those of a brief evaluation."""
+    brief, actions, act = copy.copy(args), [], agent.act
+    brief.max_episode_steps = min(args.max_episode_steps, TRIAL_STEPS)
+    brief.eval_steps = brief.eval_episodes = 1
+
+    def recording(*given: Any, **named: Any) -> Any:
+        chosen = act(*given, **named)
+        actions.append(np.asarray(chosen).tolist())
+        return chosen
+
+    agent.act = recording
+    script.seed_globals(args.seed)
+    script.evaluate(agent, brief, np.random.default_rng(args.seed))
+    return actions
+
+
+def trained_agent(script: Any, args: Any, saved: dict[str, Any], options: Options) -> Any:
+    """A model is only weights. The checkpoint beside it shows whether an edit acts by more."""
+    if "made" in saved:
+        return from_checkpoint(script, args, saved)
+    path = options.run_dir.expanduser()
+    path = (path.parent if path.is_file() else path) / "checkpoint.pt"
+    checkpoint = open_stored(path)
+    if "made" in checkpoint and not script.conflicts(script.Args(**saved["args"]), checkpoint):
+        bare = first_actions(script, args, from_weights(script, args, checkpoint))
+        if bare != first_actions(script, args, from_checkpoint(script, args, checkpoint)):
+            sys.exit(
+                f"This agent acts by state that model.pt lacks. Play {path}, which has all of step "
+                f"{checkpoint['step']:,}, or train with that state as a buffer of the network"
+            )
+    elif options.script:
+        print("Only the network's state dict is played: all else is as the script first builds it")
+    return from_weights(script, args, saved)
+
+
 def play(options: Options, flags: list[str]) -> list[float]:
     script, saved = open_run(options)
     args = settings(script, saved["args"], flags)
-    agent = trained_agent(script, args, saved)
+    agent = trained_agent(script, args, saved, options)
     film: Any = None
     if gif := options.gif and options.gif.expanduser():
         gif.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, edited, load, short, short_flags, weights
+from helpers import ROOT, after, assert_same_run, edited, load, short, short_flags, weights
 from PIL import Image
 from scipy import stats
 from torch.testing import assert_close
@@ -154,6 +154,48 @@ def test_a_run_whose_t_was_changed_is_played_at_that_t(file):
     agent.online.load_state_dict({name: x for name, x in state.items() if name})
     wanted = dqn.evaluate(agent, short(eval_steps=2000), np.random.default_rng(1))
     assert scores(path, "--eval-steps", "2k", script=Path("mine.py")) == wanted
+
+
+COUNT = after("        self.optimizer.step()", "        self.updates += 1")
+COUNTER = after("        oni.hold(self.target)", "        self.updates = 0")
+ACTING_BY_MORE = {
+    "a gain on the network": [
+        after(
+            "        self.convs = nn.ModuleList()  # the last is position -3",
+            "        self.gain = 1",
+        ),
+        ("self.output(self.features(obs))", "self.gain * self.output(self.features(obs))"),
+        after("        self.optimizer.step()", "        self.online.gain = -1"),
+    ],
+    "a counter on the agent": [
+        COUNT,
+        COUNTER,
+        (".argmax(dim=1).tolist()", ".argmax(dim=1).add(self.updates > 0).remainder(6).tolist()"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ACTING_BY_MORE)
+def test_an_agent_that_acts_by_more_than_weights_is_played_whole_or_not_at_all(name, monkeypatch):
+    script, found = edited(*ACTING_BY_MORE[name]), []
+    checkpoint, args = script.Run.checkpoint, short(None, script, eval_steps=2000)
+
+    def evaluating(run):
+        found.append(script.evaluate(run.parts()["agent"], args, np.random.default_rng(1)))
+        checkpoint(run)
+
+    monkeypatch.setattr(script.Run, "checkpoint", evaluating)
+    folder = script.train(short("run", script, total_timesteps=300))
+    flags, mine = ["--eval-steps", "2k"], Path("mine.py")
+    assert scores(folder / "checkpoint.pt", *flags, script=mine) == found[-1]
+    with pytest.raises(SystemExit, match="checkpoint.pt"):
+        scores(folder, *flags, script=mine)
+
+
+def test_state_that_acting_does_not_read_keeps_no_model_from_playing(finished):
+    script = edited(COUNT, COUNTER)
+    folder = script.train(short("mine", script))
+    assert scores(folder, script=Path("mine.py")) == scores(finished)
 
 
 def test_playing_drq_imports_no_other_script(drq_reference):
