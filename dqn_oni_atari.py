@@ -492,10 +492,15 @@ MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_epi
 # Members that no checkpoint holds: a copy of --device, oni.py's and an RNN's caches, and hooks.
 UNSAVED = {"device", "_held_at", "_flat_weight_refs", *(x for x in dir(nn.Module()) if "hook" in x)}
 VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the first on the path wins
-# A run's code, as it was imported: this script, oni.py, and what it imports from beside itself.
-IMPORTS = re.findall(r"\n *(?:from|import) (\w+)", Path(__file__).read_text("utf-8"))
-FILES = [Path(__file__), Path(oni.__file__), *(Path(__file__).parent / f"{x}.py" for x in IMPORTS)]
-CODE = {path.name: path.read_text("utf-8") for path in FILES if path.exists()}
+# A run's code, as it was imported: this script, oni.py, and all that they import from beside them.
+FILES, CODE = [Path(__file__), Path(oni.__file__)], dict[str, str]()
+for source in FILES:  # the list grows
+    CODE[source.name] = code = source.read_text("utf-8")
+    imports = re.split("[ ,]", " ".join(re.findall(r"(?m)^ *(?:from \w+|import [\w, ]+)", code)))
+    FILES += [x for x in sorted(source.parent.glob("*.py")) if x.stem in imports and x not in FILES]
+    loaded = getattr(sys.modules.get(source.stem), "__spec__", None)  # a notebook keeps its imports
+    if loaded and source != FILES[0] and vars(loaded).setdefault("code", code) != code:
+        sys.exit(f"{source.name} has changed since it was imported: restart Python")
 SCRIPT, DIGEST = FILES[0], hashlib.sha256("".join(CODE.values()).encode()).hexdigest()[:12]
 # What an edit adds to a checkpoint may hold NumPy's arrays and numbers. These are what builds them.
 NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0]]

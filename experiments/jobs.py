@@ -77,7 +77,7 @@ class Job:
 
 
 def start(job: Job, gpu: int | None) -> "subprocess.Popen[bytes]":
-    """The script's own folder is on the path for what its helpers import, and ours for build_on."""
+    """The script's own folder is on the path for the packages in it, and ours for build_on."""
     paths = [str(job.script.parent), os.getenv("PYTHONPATH"), str(ROOT)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     words = [sys.executable, str(job.frozen), *job.flags]

@@ -43,12 +43,16 @@ def beside_or_ours(path: Path, name: str) -> Path:
 
 def code_of(path: Path, script: Any) -> dict[str, str]:
     """The text of each file that a run's digest covers, by name and in the digest's order."""
-    files = []
-    for file in (path, Path(script.__file__)):  # they differ if one builds on the other
-        imports = re.findall(r"\n *(?:from|import) (\w+)", file.read_text("utf-8"))
-        files += [file, beside_or_ours(file, "oni.py")]
-        files += [file.with_name(f"{name}.py") for name in imports]
-    return {file.name: file.read_text("utf-8") for file in files if file.exists()}
+    code = {}
+    for top in (path, Path(script.__file__)):  # they differ if one builds on the other
+        files = [top, beside_or_ours(top, "oni.py")]
+        for file in files:  # the list grows
+            code[file.name] = file.read_text("utf-8")
+            lines = re.findall(r"(?m)^ *(?:from \w+|import [\w, ]+)", code[file.name])
+            imports = re.split("[ ,]", " ".join(lines))
+            beside = sorted(file.parent.glob("*.py"))
+            files += [x for x in beside if x.stem in imports and x not in files]
+    return code
 
 
 def digest(text: str) -> str:

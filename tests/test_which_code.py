@@ -1,14 +1,18 @@
 """A run is one code: what its digest covers, and which run a resume takes."""
 
+import importlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, after, assert_same_run, contents, edited, interrupted, short
 
 import dqn_oni_minatar as dqn
+from experiments import scripts
 
 HUBER = "F.mse_loss(q", "F.huber_loss(q"
 
@@ -64,13 +68,63 @@ def test_the_digest_is_of_the_text_that_was_imported():
     assert digest(script) == before != digest(changed)
 
 
-def test_the_digest_covers_a_file_that_the_script_imports_from_beside_itself(monkeypatch):
+@pytest.fixture
+def helpers_beside(monkeypatch):
+    """Writes them, as a new process would find them."""
     monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # an edit within a second looks like none
+
+    def write(**texts):
+        for name, text in texts.items():
+            Path(f"{name}.py").write_text(text)
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+
+    yield write
+    for name in ("my_net", "my_scale"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "line", ["from my_scale import SCALE", "import math, my_scale", "from my_net import SCALE"]
+)
+def test_the_digest_covers_what_the_script_imports_from_beside_itself(helpers_beside, line):
     found = []
-    for scale in (1, 2, 1):
-        Path("my_scale.py").write_text(f"SCALE = {scale}")
-        found.append(digest(edited(after("import oni", "from my_scale import SCALE"))))
+    for scale, unused in (1, 1), (2, 1), (1, 2):
+        helpers_beside(my_net="from my_scale import SCALE", my_scale=f"SCALE = {scale}")
+        helpers_beside(unused=str(unused))
+        script = edited(after("import oni", line))
+        found.append(digest(script))
+        assert scripts.code_of(Path(script.__file__), script) == script.CODE  # the launcher's copy
     assert found[0] == found[2] != found[1]
+
+
+def test_helpers_that_import_each_other_are_read_once(helpers_beside):
+    helpers_beside(my_net="import my_scale", my_scale="import my_net")
+    script = edited(after("import oni", "import my_net"))
+    assert list(script.CODE) == ["mine.py", "oni.py", "my_net.py", "my_scale.py"]
+
+
+def test_a_notebook_cannot_run_a_helpers_old_code_under_its_new_digest(helpers_beside):
+    helpers_beside(my_scale="SCALE = 1")
+    edit = after("import oni", "from my_scale import SCALE")
+    first = edited(edit).DIGEST
+    assert first == edited(edit).DIGEST  # a second %run
+    Path("my_scale.py").write_text("SCALE = 2")
+    with pytest.raises(SystemExit, match="my_scale.py"):
+        edited(edit)
+    importlib.reload(sys.modules["my_scale"])
+    script = edited(edit)
+    assert script.SCALE == 2 and first != script.DIGEST
+
+
+def test_a_notebook_cannot_run_the_old_oni_under_the_new_digest():
+    edited(), shutil.copy(ROOT / "oni.py", ".")
+    run = "runpy.run_path('mine.py')"
+    cells = f"import runpy, mine; open('mine.py', 'a').write('#'); {run}; print('ran')"
+    cells += f"; open('oni.py', 'a').write('#'); {run}"
+    ended = subprocess.run([sys.executable, "-c", cells], capture_output=True, text=True)
+    assert ended.stdout == "ran\n" and ended.returncode == 1 and "oni.py" in ended.stderr
 
 
 def test_no_model_is_written_if_its_evaluation_cannot_be(monkeypatch):
