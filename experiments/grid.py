@@ -1,4 +1,4 @@
-"""The experiments of the paper's Section 5, and two of ours: which variants play which games."""
+"""The experiments of the paper's Section 5, and three of ours: which variants play which games."""
 
 import sys
 from dataclasses import dataclass
@@ -45,6 +45,11 @@ RIVALS = [
     Part("plain", f"norm={norm} script=rivals.py", f"{norm.title()} normalization")
     for norm in ("spectral", "weight", "layer")
 ]
+TUNED = [
+    Part("plain", "learning_rate=0.0001 script=rivals.py", "Plain, learning rate 1e-4"),
+    Part("plain", "adam_eps=0.003 script=rivals.py", "Plain, Adam's epsilon 3e-3"),
+    Part("plain", "norm=scale script=rivals.py", "Plain, layer -2 times 0.22"),
+]
 
 MINATAR = [f"MinAtar/{game}-v0" for game in ("Asterix", "SpaceInvaders", "Seaquest")]
 ASTERIX, INVADERS, SEAQUEST = MINATAR
@@ -67,6 +72,7 @@ EXPERIMENTS = {
     "activations": Experiment(minatar, [SEAQUEST], [PLAIN, ONI[2]]),
     "control": Experiment(minatar, MINATAR, [ONI[0]]),  # ours: rescaling alone
     "rivals": Experiment(ROOT / "experiments/rivals.py", [ASTERIX], RIVALS),  # ours
+    "tuning": Experiment(ROOT / "experiments/rivals.py", [ASTERIX], TUNED),  # ours
 }
 
 

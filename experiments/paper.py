@@ -97,6 +97,7 @@ FIGURES = {  # by the name of the file
     "figure-11-right": Layout("activations", [SEAQUEST], [PLAIN, ONI[2]], activations),
     "control": Layout("control", MINATAR, [PLAIN, ONI[1], ONI[0]]),
     "rivals": Layout("rivals", [ASTERIX], [PLAIN, ONI[1], ONI[2], ONI[0], *grid.RIVALS], rivals),
+    "tuning": Layout("tuning", [ASTERIX], [PLAIN, ONI[1], *grid.TUNED], rivals),
 }
 
 

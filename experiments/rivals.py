@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.nn.utils.parametrize import register_parametrization
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -26,8 +27,14 @@ Network: Any = dqn.QNetwork
 class Args(Base):
     """Train DQN on MinAtar, with another normalization of the hidden layer."""
 
-    norm: Literal["none", "spectral", "weight", "layer"] = "none"
-    """PyTorch's spectral or weight normalization, or LayerNorm before the ReLU"""
+    norm: Literal["none", "spectral", "weight", "layer", "scale"] = "none"
+    """PyTorch's spectral or weight normalization, LayerNorm before the ReLU, or the product times
+    a fixed 0.22"""
+
+
+class Scale(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return 0.22 * weight  # as small as ONI at T=0 makes the layer at the start, on Asterix
 
 
 class QNetwork(Network):
@@ -37,6 +44,8 @@ class QNetwork(Network):
             spectral_norm(self.hidden)
         if args.norm == "weight":
             weight_norm(self.hidden)
+        if args.norm == "scale":
+            register_parametrization(self.hidden, "weight", Scale())
         self.norm = nn.LayerNorm(args.hidden_dim) if args.norm == "layer" else nn.Identity()
 
     def features(self, obs: Tensor) -> Tensor:

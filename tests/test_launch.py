@@ -57,6 +57,7 @@ def test_the_table_is_section_5():
         2,
         3,
         3,
+        3,
     ]
 
     def agents(name):

@@ -115,6 +115,20 @@ def test_a_rival_starts_from_the_plain_weights_trains_and_is_recognized(variant)
     assert scores(folder)
 
 
+def test_the_fixed_scale_is_that_of_t0_at_the_start_and_stays():
+    networks = []
+    for settings in {"oni": False}, {"oni": False, "norm": "scale"}, {"oni_iterations": 0}:
+        torch.manual_seed(1)
+        networks.append(rivals.QNetwork(rivals.Args(**settings), (4, 10, 10), 6))
+    plain, scaled, t0 = (network.hidden(torch.eye(1024)) for network in networks)
+    assert_close(scaled, 0.22 * plain)
+    assert scaled.norm().item() == pytest.approx(t0.norm().item(), rel=0.03)
+
+    [trained] = [x for x in networks[1].hidden.parameters() if x.dim() == 2]
+    trained.data *= 2  # unlike ONI, it lets the layer grow
+    assert_close(networks[1].hidden(torch.eye(1024)), 2 * scaled)
+
+
 def test_a_file_that_builds_on_a_script_has_the_code_of_both():
     def digest():
         script = build_on("mine.py", "top.py")
