@@ -9,7 +9,17 @@ from pathlib import Path
 import pandas as pd
 from scipy import stats
 
-from experiments import claims, compare, grid, load, paper, report, sheets
+from experiments import (
+    claims,
+    compare,
+    grid,
+    load,
+    paper,
+    report,
+    sheets,
+    training_returns,
+    variants,
+)
 from experiments.events import RETURN
 from experiments.scripts import ROOT
 
@@ -74,7 +84,26 @@ def breakout(table: pd.DataFrame) -> pd.DataFrame:
     return lines.reset_index(names="Frames")
 
 
-TABLES = {"trend": trend, "activations": activations, "breakout": breakout}
+def training(_: pd.DataFrame) -> pd.DataFrame:
+    """On Breakout: the mean over seeds, and from the lowest to the highest."""
+
+    def cell(seeds: pd.Series) -> str:
+        spread = f" ({seeds.min():.1f} to {seeds.max():.1f})" if len(seeds) > 1 else ""
+        return f"{seeds.mean():.1f}{spread}"
+
+    rows = training_returns.read().query("frames <= 3_000_000")
+    names = rows.agent.map(variants.label) + ", at Table 1"
+    names = names.mask(rows.settings.str.contains("dopamine.py"), "Plain, set up as Dopamine")
+    rows["Agent"] = names.mask(rows.published_by != "", rows.published_by)
+    cells = rows.pivot_table("train_return", "Agent", "frames", aggfunc=cell, sort=False).fillna("")
+    cells.columns = pd.Index(
+        [f"{x // 10**6 - 1} to {x // 10**6}M" for x in map(int, cells.columns)]
+    )
+    cells.insert(0, "Seeds", rows.groupby("Agent").seed.nunique())
+    return cells.reset_index()
+
+
+TABLES = {"trend": trend, "activations": activations, "breakout": breakout, "training": training}
 
 
 def publish(docs: Path = ROOT / "docs") -> None:

@@ -66,7 +66,7 @@ def test_an_export_adds_to_its_file_and_loses_nothing():
 @pytest.mark.parametrize("seed, experiments", [(1, ()), (1, ("activations", "minatar")), (4, ())])
 def test_a_rerun_does_not_displace_published_runs(seed, experiments):
     before = contents(
-        shutil.copytree(ROOT / "experiments/results", CSV, ignore=lambda *_: ["models"])
+        shutil.copytree(ROOT / "experiments/results", CSV, ignore=lambda *_: ["models", "training"])
     )
     mine = saved(run(ASTERIX, PLAIN, seed, [1], 125_000, script_digest="new"), "mine.csv")
     with pytest.raises(SystemExit, match="other code"):
