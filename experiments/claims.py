@@ -30,8 +30,8 @@ its runs, which share nothing but its number.
 A run fails if its return, averaged over a sliding tenth of training, never rises 100 above its
 first evaluation. Only runs of the default length, or published by others, are judged, and
 only all twelve tasks at three seeds or more, with no run left out, can support "never" or
-"more often". One failure contradicts "never", and supports "fails"; three runs of each task
-without one contradict "fails". A failure rate has
+"more often". One failure contradicts "never", and supports "fails". After three runs of each task
+without one, "fails" is **not seen**: it may be rare. A failure rate has
 Wilson's 95% interval, and a difference of two has Newcombe's."""
 
 
@@ -147,7 +147,7 @@ def never_fails(claim: Claim, rows: pd.DataFrame) -> Result:
 
 def fails(claim: Claim, rows: pd.DataFrame) -> Result:
     result = never_fails(claim, rows)
-    opposite = {"supported": "contradicted", "contradicted": "supported"}
+    opposite = {"supported": "not seen", "contradicted": "supported"}
     return replace(result, verdict=opposite.get(result.verdict, result.verdict))
 
 

@@ -121,7 +121,7 @@ def test_failures_follow_the_rule():
     assert never.verdict == more.verdict == "supported" and "6 of 36" in more.basis
     assert (never.low, never.high) == pytest.approx((0, 1.96**2 / (36 + 1.96**2)), abs=1e-4)
     assert more.difference == pytest.approx(6 / 36) and 0 < more.low < 0.05
-    assert [x.verdict for x in results(lines, ": Plain fails")] == ["contradicted", "supported"]
+    assert [x.verdict for x in results(lines, ": Plain fails")] == ["not seen", "supported"]
     stopped = run("hopper-hop", ONI[2], 4, flat, 30_000, planned_frames=3_100_000)
     assert results(lines + stopped, "never fails")[0].verdict == "inconclusive"
     [result] = results(run("hopper-hop", ONI[2], 1, flat, 3_100_020), "never fails")
