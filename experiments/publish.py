@@ -26,8 +26,10 @@ from experiments.scripts import ROOT
 SHORT = 1_250_000  # frames at which the variants on Asterix are compared
 
 
-def against_plain_and_oni(table: pd.DataFrame, parts: list[grid.Part]) -> pd.DataFrame:
-    """On Asterix. The last tenth of ten evaluations is the last one."""
+def asterix(table: pd.DataFrame) -> pd.DataFrame:
+    """Every agent against plain DQN and T=1. The last tenth of ten evaluations is the last one."""
+    places = [*grid.PLACES[1], *grid.PLACES[2]]
+    parts = [grid.PLAIN, *grid.ONI.values(), *places, *grid.RIVALS, *grid.TUNED]
     rows = on_asterix(table, RETURN, parts)
     plain, oni = (
         compare.summary(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
@@ -103,7 +105,7 @@ def training(_: pd.DataFrame) -> pd.DataFrame:
     return cells.reset_index()
 
 
-TABLES = {"trend": trend, "activations": activations, "breakout": breakout, "training": training}
+TABLES = {x.__name__: x for x in (asterix, trend, activations, breakout, training)}
 
 
 def publish(docs: Path = ROOT / "docs") -> None:
@@ -116,14 +118,15 @@ def publish(docs: Path = ROOT / "docs") -> None:
         figure.savefig(docs / "results" / f"{file}.png", dpi=130)
 
     def fill(match: re.Match[str]) -> str:
-        """Under <!-- figure-3 -->, its variants; under <!-- claims 5a 6 -->, their claims."""
-        name, *numbers = match[1].split()
+        """Under <!-- trend -->, that table; under <!-- claims PATTERN -->, those that fit."""
+        name, _, pattern = match[1].partition(" ")
         if name == "claims":
-            lines = verdicts[verdicts.Figure.isin(numbers)].drop(columns="Figure")
-        elif name in TABLES:
-            lines = TABLES[name](ours)
+            lines = verdicts[verdicts.Claim.str.contains(pattern)].drop(columns="Figure")
+            lines = lines.drop_duplicates()  # Figures 3 and 6 share one
+            if "fails" in pattern:
+                lines = lines.rename(columns={"Difference": "Share of runs that failed"})
         else:
-            lines = against_plain_and_oni(ours, paper.FIGURES[name].parts)
+            lines = TABLES[name](ours)
         return f"<!-- {match[1]} -->\n{report.markdown(lines)}\n"
 
     (docs / "results.md").write_text(re.sub(r"<!-- (.*) -->\n(\|.*\n)*", fill, page), "utf-8")
