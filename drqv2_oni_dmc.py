@@ -642,8 +642,9 @@ VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the firs
 FILES, CODE = [Path(__file__), Path(oni.__file__)], dict[str, str]()
 for source in FILES:  # the list grows
     CODE[source.name] = code = source.read_text("utf-8")
-    imports = re.split("[ ,]", " ".join(re.findall(r"(?m)^ *(?:from \w+|import [\w, ]+)", code)))
-    FILES += [x for x in sorted(source.parent.glob("*.py")) if x.stem in imports and x not in FILES]
+    imports = " ".join(re.findall(r"(?m)^ *(?:from \w+|import [\w, ]+)", code))
+    names = set(re.split("[ ,]", imports)) - {"oni"}  # the oni.py that counts may be elsewhere
+    FILES += [x for x in sorted(source.parent.glob("*.py")) if x.stem in names and x not in FILES]
     loaded = getattr(sys.modules.get(source.stem), "__spec__", None)  # a notebook keeps its imports
     if loaded and source != FILES[0] and vars(loaded).setdefault("code", code) != code:
         sys.exit(f"{source.name} has changed since it was imported: restart Python")

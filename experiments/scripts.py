@@ -33,7 +33,12 @@ def build_on(name: str, file: str) -> Any:
     """
     path = Path(file).resolve()
     script = BUILT_ON[path] = import_script(beside_or_ours(path, name))
-    script.SCRIPT, script.DIGEST = path, digest("".join(code_of(path, script).values()))
+    code = code_of(path, script)
+    for helper in code.keys() - {path.name, name, "oni.py"}:  # as the script checks its own
+        loaded = getattr(sys.modules.get(Path(helper).stem), "__spec__", None)
+        if loaded and vars(loaded).setdefault("code", code[helper]) != code[helper]:
+            sys.exit(f"{helper} has changed since it was imported: restart Python")
+    script.SCRIPT, script.DIGEST = path, digest("".join(code.values()))
     return script
 
 

@@ -3,13 +3,14 @@
 import importlib
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, after, assert_same_run, contents, edited, interrupted, short
+from helpers import ROOT, after, assert_same_run, contents, edited, experiment, interrupted, short
 
 import dqn_oni_minatar as dqn
 from experiments import scripts
@@ -125,6 +126,26 @@ def test_a_notebook_cannot_run_the_old_oni_under_the_new_digest():
     cells += f"; open('oni.py', 'a').write('#'); {run}"
     ended = subprocess.run([sys.executable, "-c", cells], capture_output=True, text=True)
     assert ended.stdout == "ran\n" and ended.returncode == 1 and "oni.py" in ended.stderr
+
+
+def test_nor_can_a_file_that_builds_on_a_script(helpers_beside):
+    helpers_beside(my_scale="SCALE = 1")
+    top = "import experiments, my_scale\nexperiments.build_on('dqn_oni_minatar.py', __file__)"
+    Path("top.py").write_text(top)
+    runpy.run_path("top.py")
+    Path("my_scale.py").write_text("SCALE = 2")
+    with pytest.raises(SystemExit, match="my_scale.py"):
+        runpy.run_path("top.py")
+
+
+def test_a_script_with_an_oni_of_its_own_is_launched_with_it():
+    edited(), Path("oni.py").write_text((ROOT / "oni.py").read_text("utf-8") + "#", "utf-8")
+    launcher = experiment("mine.py", "--seeds", 1, "--total-timesteps", 5)
+    output = launcher.communicate()[0]
+    assert launcher.returncode == 0, output
+    [frozen], [stored] = Path().glob("runs/.code/*/oni.py"), Path().glob("runs/*/args.json")
+    assert frozen.read_text("utf-8").endswith("#")
+    assert json.loads(stored.read_text())["digest"] == frozen.parent.name
 
 
 def test_no_model_is_written_if_its_evaluation_cannot_be(monkeypatch):
