@@ -10,6 +10,7 @@ and on the CPU. --seed, --device, --max-episode-steps and the script's --eval fl
 import copy
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -94,13 +95,14 @@ def from_weights(script: Any, args: Any, saved: dict[str, Any]) -> Any:
 
 
 def from_checkpoint(script: Any, args: Any, saved: dict[str, Any]) -> Any:
-    """The whole agent, as a resume has it."""
+    """The whole agent, as a resume has it. None where that takes more than `Agent` builds."""
+    if "made" not in saved:
+        return None
     agent = new_agent(script, args)
     made = {name: args.device if there else "cpu" for name, there in saved["made"].items()}
-    try:
-        return script.restore(agent, saved["agent"], ".agent", made)
-    except RuntimeError as error:
-        sys.exit(f"The script has other networks than this run: {error}")
+    with suppress(SystemExit, RuntimeError):  # an edit may add to the agent in `train`
+        return script.restore(agent, copy.deepcopy(saved["agent"]), ".agent", made)
+    return None
 
 
 def first_actions(script: Any, args: Any, agent: Any) -> list[Any]:
@@ -122,20 +124,23 @@ def first_actions(script: Any, args: Any, agent: Any) -> list[Any]:
 
 def trained_agent(script: Any, args: Any, saved: dict[str, Any], options: Options) -> Any:
     """A model is only weights. The checkpoint beside it shows whether an edit acts by more."""
-    if "made" in saved:
-        return from_checkpoint(script, args, saved)
     path = options.run_dir.expanduser()
     path = (path.parent if path.is_file() else path) / "checkpoint.pt"
-    checkpoint = open_stored(path)
-    if "made" in checkpoint and not script.conflicts(script.Args(**saved["args"]), checkpoint):
-        bare = first_actions(script, args, from_weights(script, args, checkpoint))
-        if bare != first_actions(script, args, from_checkpoint(script, args, checkpoint)):
+    checkpoint = open_stored(path) if "weights" in saved else saved
+    is_its_own = checkpoint and not script.conflicts(script.Args(**saved["args"]), checkpoint)
+    whole = from_checkpoint(script, args, checkpoint) if is_its_own else None
+    if whole is None:
+        if options.script:
+            print("Only the network's state dict is played: all else is as the script builds it")
+    elif checkpoint is saved:
+        return whole
+    else:
+        bare = from_weights(script, args, checkpoint)
+        if first_actions(script, args, bare) != first_actions(script, args, whole):
             sys.exit(
                 f"This agent acts by state that model.pt lacks. Play {path}, which has all of step "
                 f"{checkpoint['step']:,}, or train with that state as a buffer of the network"
             )
-    elif options.script:
-        print("Only the network's state dict is played: all else is as the script first builds it")
     return from_weights(script, args, saved)
 
 

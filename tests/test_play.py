@@ -206,10 +206,15 @@ def test_an_agent_that_acts_by_more_than_weights_is_played_whole_or_not_at_all(n
         scores(folder, *flags, script=mine)
 
 
-def test_state_that_acting_does_not_read_keeps_no_model_from_playing(finished):
-    script = edited(COUNT, COUNTER)
+IN_TRAIN = after("    replay = Replay(args, game.frame_shape)", "    agent.updates = 0")
+
+
+@pytest.mark.parametrize("made", [COUNTER, IN_TRAIN], ids=["in Agent", "in train"])
+def test_state_that_acting_does_not_read_keeps_nothing_from_playing(finished, made):
+    script = edited(COUNT, made)
     folder = script.train(short("mine", script))
-    assert scores(folder, script=Path("mine.py")) == scores(finished)
+    for file in ("model.pt", "checkpoint.pt"):
+        assert scores(folder / file, script=Path("mine.py")) == scores(finished / file)
 
 
 def test_playing_drq_imports_no_other_script(drq_reference):
