@@ -22,7 +22,7 @@ Words = tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]]  # a flag that is
 class Options:
     name: tyro.conf.Positional[str]
     """a script; or minatar-ablation, atari-ablation, minatar, atari, humanoid, dmc, learning-rate,
-    activations, control or rivals"""
+    activations, control, rivals or tuning"""
     vary: Words = ()
     """a flag and its values, such as gamma=0.9,0.99; several give every combination"""
     seeds: Annotated[Words, tyro.conf.arg(aliases=["--seed"])] = ()

@@ -5,6 +5,7 @@ python -m experiments.publish
 
 import re
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from scipy import stats
@@ -24,6 +25,11 @@ from experiments.events import RETURN
 from experiments.scripts import ROOT
 
 SHORT = 1_250_000  # frames at which the variants on Asterix are compared
+SETUPS = {  # of Breakout, by the game's id and the settings of training
+    "BreakoutNoFrameskip-v4": "at the paper's settings",
+    "ALE/Breakout-v5 adam_eps=0.00015 exploration_steps=270000 learning_rate=6.25e-05 "
+    "script=dopamine.py": "set up as Dopamine",
+}
 
 
 def asterix(table: pd.DataFrame) -> pd.DataFrame:
@@ -70,7 +76,7 @@ def activations(table: pd.DataFrame) -> pd.DataFrame:
         rows = on_asterix(table, tag, parts)
         for frames in (rows.frames.min(), SHORT):
             means = rows[rows.frames == frames].groupby("variant", sort=False).value.mean()
-            columns[f"{name} at {frames:,}"] = means.map(compare.number)
+            columns[f"{name} at {frames:,} frames"] = means.map(compare.number)
     return pd.DataFrame(columns).reset_index(names="Agent")
 
 
@@ -93,10 +99,14 @@ def training(_: pd.DataFrame) -> pd.DataFrame:
         spread = f" ({seeds.min():.1f} to {seeds.max():.1f})" if len(seeds) > 1 else ""
         return f"{seeds.mean():.1f}{spread}"
 
+    def name(run: Any) -> str:
+        own = variants.parse(run.settings)
+        setup = variants.describe({x: own[x] for x in own if not x.startswith("eval_")})
+        setup = f"{run.env_id} {setup}".strip()
+        return run.published_by or f"{variants.label(run.agent)}, {SETUPS.get(setup, setup)}"
+
     rows = training_returns.read().query("frames <= 3_000_000")
-    names = rows.agent.map(variants.label) + ", at Table 1"
-    names = names.mask(rows.settings.str.contains("dopamine.py"), "Plain, set up as Dopamine")
-    rows["Agent"] = names.mask(rows.published_by != "", rows.published_by)
+    rows["Agent"] = list(map(name, rows.itertuples()))
     cells = rows.pivot_table("train_return", "Agent", "frames", aggfunc=cell, sort=False).fillna("")
     cells.columns = pd.Index(
         [f"{x // 10**6 - 1} to {x // 10**6}M" for x in map(int, cells.columns)]

@@ -29,7 +29,7 @@ class Args(Base):
 
     norm: Literal["none", "spectral", "weight", "layer", "scale"] = "none"
     """PyTorch's spectral or weight normalization, LayerNorm before the ReLU, or the product times
-    a fixed 0.22"""
+    a fixed 0.22. Add --no-oni, as ONI cancels any scaling of the weight"""
 
 
 class Scale(nn.Module):

@@ -1,6 +1,7 @@
 """What the comparison with Dopamine rests on: its games, and training returns by the million."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from helpers import curves, short, short_flags
 from made_up import store
 
 import dqn_oni_atari as atari
-from experiments import dopamine, training_returns
+from experiments import dopamine, publish, training_returns
 
 
 def test_a_game_starts_with_no_no_ops():
@@ -65,6 +66,19 @@ def test_other_returns_of_a_stored_run_are_refused(file):
     with pytest.raises(SystemExit, match="seed 77"):
         training_returns.add(stored("b", {10: 2}), file)
     assert file.read_bytes() == before
+
+
+def test_only_the_documented_command_is_published_as_dopamines_setup(file, monkeypatch):
+    flags = dopamine.__doc__.split("dopamine.py")[1].replace("\\", "").split()
+    args = vars(dopamine.dqn.resolve(dopamine.dqn.parse_flags(flags)))
+    tags = {"charts/episodic_return": {10: 7}, "eval/episodic_return": {1_000_000: 0}}
+    for name, other in [("a", {}), ("b", {"oni": True}), ("c", {"gamma": 0.9})]:
+        store(name, [], {"script": "dopamine.py", "args": args | other}, tags=tags)
+    training_returns.add([Path("runs")], file)
+    monkeypatch.setattr(training_returns, "read", partial(training_returns.read, file))
+    table = publish.training(None)
+    names = set(table.Agent[table["0 to 1M"] == "7.0"])
+    assert len(names) == 3 and "Plain, set up as Dopamine" in names
 
 
 def test_dopamines_returns_are_those_that_it_published():
