@@ -77,4 +77,4 @@ def test_the_three_lists_of_dependencies_agree():
 def test_the_readmes_example_runs():
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     exec(code, names := {})
-    assert names["model"][2].T == 2 and names["model"][2].weight.grad.any()
+    assert names["model"][2].T == 1 and names["model"][2].weight.grad.any()
