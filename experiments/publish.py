@@ -71,7 +71,7 @@ def trend(table: pd.DataFrame) -> pd.DataFrame:
 
 def activations(table: pd.DataFrame) -> pd.DataFrame:
     """On Asterix, over seeds, at the first evaluation and the last."""
-    parts, columns = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS], {}
+    parts, columns = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS, *grid.TUNED], {}
     for name, tag in zip(["Means", "Variances"], paper.ACTIVATIONS, strict=True):
         rows = on_asterix(table, tag, parts)
         for frames in (rows.frames.min(), SHORT):
