@@ -1,6 +1,5 @@
 """What the comparison with Dopamine rests on: its games, and training returns by the million."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +39,9 @@ def test_it_trains_on_those_games():
 
 @pytest.fixture
 def file():
-    return Path(shutil.copy(training_returns.FILE, "."))
+    """Only Dopamine's returns, as our published runs would be averaged with a test's."""
+    training_returns.read().query("published_by == 'Dopamine'").to_csv("returns.csv", index=False)
+    return Path("returns.csv")
 
 
 def stored(name, scores):
