@@ -65,9 +65,10 @@ def test_an_export_adds_to_its_file_and_loses_nothing():
 
 @pytest.mark.parametrize("seed, experiments", [(1, ()), (1, ("activations", "minatar")), (4, ())])
 def test_a_rerun_does_not_displace_published_runs(seed, experiments):
-    before = contents(
-        shutil.copytree(ROOT / "experiments/results", CSV, ignore=lambda *_: ["models", "training"])
-    )
+    CSV.mkdir()
+    for path in (ROOT / "experiments/results").glob("*.csv"):
+        shutil.copy(path, CSV)
+    before = contents(CSV)
     mine = saved(run(ASTERIX, PLAIN, seed, [1], 125_000, script_digest="new"), "mine.csv")
     with pytest.raises(SystemExit, match="other code"):
         page(mine, export=CSV, experiments=experiments)

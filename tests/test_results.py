@@ -4,6 +4,7 @@ import csv
 import re
 from pathlib import Path
 
+import pytest
 from helpers import ROOT
 
 from experiments import load, publish
@@ -21,8 +22,9 @@ def test_the_published_page_is_drawn_from_the_committed_csvs():
     }
 
 
-def test_every_published_run_has_its_commit_and_cpu():
-    folder = ROOT / "experiments/results"
+@pytest.mark.parametrize("name", ["results", "results/full-length"])
+def test_every_published_run_has_its_commit_and_cpu(name):
+    folder = ROOT / "experiments" / name
     with (folder / "provenance.tsv").open() as file:
         listed = {
             (x["env_id"], x["agent"], x["settings"], int(x["seed"]))
