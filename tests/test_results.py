@@ -4,10 +4,13 @@ import csv
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from helpers import ROOT
+from scipy import stats
 
-from experiments import load, publish
+from experiments import load, play, publish
 
 
 def test_the_published_page_is_drawn_from_the_committed_csvs():
@@ -33,6 +36,20 @@ def test_every_published_run_has_its_commit_and_cpu(name):
         }
     ours = load(folder).query("source == ''")
     assert listed == set(ours[["env_id", "agent", "settings", "seed"]].itertuples(index=False))
+
+
+@pytest.mark.parametrize("game", ["space_invaders"])
+def test_a_published_model_plays_to_its_published_score(game):
+    folder = ROOT / "experiments/results"
+    path = folder / "models" / f"{game}.pt"
+    runs = load(folder / "full-length").query(
+        "agent == 'oni-2_T1' and settings == '' and seed == 1"
+    )
+    env_id = torch.load(path, weights_only=True)["args"]["env_id"]
+    published = runs.set_index(["env_id", "frames"]).value[env_id, 5_000_000]
+    scores = play.play(play.Options(path), [])
+    # These are other games than the run's own, so both means have a sampling error.
+    assert abs(np.mean(scores) - published) < 3 * np.sqrt(2) * stats.sem(scores) < published
 
 
 def test_drqv2s_curves_are_never_ours():
