@@ -160,6 +160,7 @@ def play(options: Options, flags: list[str]) -> list[float]:
     print(line)
     if gif:
         film[0].save(gif, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
+        print("Wrote", gif)
     return scores
 
 
