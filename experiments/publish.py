@@ -36,7 +36,7 @@ def asterix(table: pd.DataFrame) -> pd.DataFrame:
     """Every agent against plain DQN and T=1. The last tenth of ten evaluations is the last one."""
     places = [*grid.PLACES[1], *grid.PLACES[2]]
     parts = [grid.PLAIN, *grid.ONI.values(), *places, *grid.RIVALS, *grid.TUNED]
-    rows = on_asterix(table, RETURN, parts)
+    rows = on_asterix(table, parts)
     plain, oni = (
         compare.summary(rows, x.label).set_index("Variant") for x in (grid.PLAIN, grid.ONI[1])
     )
@@ -52,14 +52,18 @@ def asterix(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns).loc[plain.index].reset_index(names="Agent")
 
 
-def on_asterix(table: pd.DataFrame, tag: str, parts: list[grid.Part]) -> pd.DataFrame:
-    rows = grid.cast(table[(table.tag == tag) & (table.frames <= SHORT)], [grid.ASTERIX], parts)
+def on_asterix(table: pd.DataFrame, parts: list[grid.Part]) -> pd.DataFrame:
+    return labelled(table[(table.tag == RETURN) & (table.frames <= SHORT)], grid.ASTERIX, parts)
+
+
+def labelled(table: pd.DataFrame, game: str, parts: list[grid.Part]) -> pd.DataFrame:
+    rows = grid.cast(table, [game], parts)
     return rows.assign(variant=paper.labels(rows, parts))
 
 
 def trend(table: pd.DataFrame) -> pd.DataFrame:
     """The least-squares line of each run's mean return against its T."""
-    rows = on_asterix(table, RETURN, [*grid.ONI.values()])
+    rows = on_asterix(table, [*grid.ONI.values()])
     runs = rows.groupby(["agent", "seed"], as_index=False).value.mean()
     line = stats.linregress(runs.agent.str[-1].astype(int), runs.value)
     half = stats.t.ppf(0.975, len(runs) - 2) * line.stderr
@@ -70,11 +74,20 @@ def trend(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def activations(table: pd.DataFrame) -> pd.DataFrame:
-    """On Asterix, over seeds, at the first evaluation and the last."""
-    parts, columns = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS, *grid.TUNED], {}
+    parts = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS, *grid.TUNED]
+    return growth(table[table.frames <= SHORT], grid.ASTERIX, parts)
+
+
+def invaders(table: pd.DataFrame) -> pd.DataFrame:
+    return growth(table, grid.INVADERS, [grid.PLAIN, grid.ONI[1]])
+
+
+def growth(table: pd.DataFrame, game: str, parts: list[grid.Part]) -> pd.DataFrame:
+    """The activation statistics, over seeds, at the first evaluation and the last."""
+    columns = {}
     for name, tag in zip(["Means", "Variances"], paper.ACTIVATIONS, strict=True):
-        rows = on_asterix(table, tag, parts)
-        for frames in (rows.frames.min(), SHORT):
+        rows = labelled(table[table.tag == tag], game, parts)
+        for frames in (rows.frames.min(), rows.frames.max()):
             means = rows[rows.frames == frames].groupby("variant", sort=False).value.mean()
             columns[f"{name} at {frames:,} frames"] = means.map(compare.number)
     return pd.DataFrame(columns).reset_index(names="Agent")
@@ -115,7 +128,7 @@ def training(_: pd.DataFrame) -> pd.DataFrame:
     return cells.reset_index()
 
 
-TABLES = {x.__name__: x for x in (asterix, trend, activations, breakout, training)}
+TABLES = {x.__name__: x for x in (asterix, trend, invaders, activations, breakout, training)}
 
 
 def publish(docs: Path = ROOT / "docs") -> None:
