@@ -75,19 +75,19 @@ def trend(table: pd.DataFrame) -> pd.DataFrame:
 
 def activations(table: pd.DataFrame) -> pd.DataFrame:
     parts = [*grid.EXPERIMENTS["minatar-ablation"].parts, *grid.RIVALS, *grid.TUNED]
-    return growth(table[table.frames <= SHORT], grid.ASTERIX, parts)
+    return growth(table, grid.ASTERIX, parts, [125_000, SHORT])
 
 
 def invaders(table: pd.DataFrame) -> pd.DataFrame:
-    return growth(table, grid.INVADERS, [grid.PLAIN, grid.ONI[1]])
+    return growth(table, grid.INVADERS, [grid.PLAIN, grid.ONI[1]], [125_000, SHORT, 5_000_000])
 
 
-def growth(table: pd.DataFrame, game: str, parts: list[grid.Part]) -> pd.DataFrame:
-    """The activation statistics, over seeds, at the first evaluation and the last."""
+def growth(table: pd.DataFrame, game: str, parts: list[grid.Part], at: list[int]) -> pd.DataFrame:
+    """The activation statistics, as means over seeds, at each of these frames."""
     columns = {}
     for name, tag in zip(["Means", "Variances"], paper.ACTIVATIONS, strict=True):
         rows = labelled(table[table.tag == tag], game, parts)
-        for frames in (rows.frames.min(), rows.frames.max()):
+        for frames in at:
             means = rows[rows.frames == frames].groupby("variant", sort=False).value.mean()
             columns[f"{name} at {frames:,} frames"] = means.map(compare.number)
     return pd.DataFrame(columns).reset_index(names="Agent")
