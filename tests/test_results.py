@@ -38,7 +38,9 @@ def test_every_published_run_has_its_commit_and_cpu(name):
     assert listed == set(ours[["env_id", "agent", "settings", "seed"]].itertuples(index=False))
 
 
-@pytest.mark.parametrize(("game", "curves"), [("space_invaders", "minatar.csv")])
+@pytest.mark.parametrize(
+    ("game", "curves"), [("space_invaders", "minatar.csv"), ("seaquest", "full-length")]
+)
 def test_a_published_model_plays_to_its_published_score(game, curves):
     folder = ROOT / "experiments/results"
     path = folder / "models" / f"{game}.pt"
