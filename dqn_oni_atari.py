@@ -34,6 +34,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import distributions
 from inspect import isroutine
 from pathlib import Path
@@ -71,6 +72,8 @@ class Args:
     """a label to put before the name of the run's folder"""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
+    compile: bool = False
+    """act and learn through CUDA graphs, which is faster; needs CUDA"""
     threads: Annotated[int, 1, 8192] = int(os.getenv("OMP_NUM_THREADS", "").split(",")[0] or 1)
     """CPU threads, by default OMP_NUM_THREADS or 1; another count rounds differently"""
     track: bool = False
@@ -173,6 +176,18 @@ class QNetwork(nn.Module):
 Batch = tuple[np.ndarray, ...]  # obs, action, reward, next_obs, terminated
 
 
+def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
+    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph.
+    torch.compile records them again if any Python value that the method reads has changed."""
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        torch._dynamo.config.trace_autograd_ops = True  # so that a graph can hold `backward`
+        return torch.compile(method, backend="cudagraphs")
+
+    return lambda agent, *inputs: (compiled() if agent.args.compile else method)(agent, *inputs)
+
+
 class Agent:
     def __init__(self, args: Args, frame_shape: tuple[int, ...], num_actions: int) -> None:
         self.args, self.num_actions = args, num_actions
@@ -189,31 +204,40 @@ class Agent:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.args.device, non_blocking=True)
 
-    @torch.inference_mode()
+    @graphed
+    def greedy(self, obs: Tensor) -> Tensor:
+        return self.online(obs).argmax(dim=1)
+
+    @torch.no_grad()  # a graph recorded under inference_mode breaks later ones: pytorch #135892
     def act(self, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> list[int]:
         """An epsilon-greedy action for each observation of a batch."""
         exploring = [i for i in range(len(obs)) if rng.random() < epsilon]
         actions = [0] * len(obs)
         if len(exploring) < len(obs):  # or the network would run for nothing
-            actions = self.online(self.tensor(obs)).argmax(dim=1).tolist()
+            actions = self.greedy(self.tensor(obs)).tolist()
         for i in exploring:
             actions[i] = int(rng.integers(self.num_actions))
         return actions
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def loss(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 8, and the Q(s, a) in it. A time limit is no termination: it bootstraps."""
-        obs, action, reward, next_obs, terminated = map(self.tensor, batch)
+        obs, action, reward, next_obs, terminated = batch
         with torch.no_grad():
             next_value = self.target(next_obs).amax(dim=1)
             td_target = reward + self.args.gamma * next_value * ~terminated
         q = self.online(obs).gather(1, action[:, None])[:, 0]
         return F.mse_loss(q, td_target), q
 
+    @graphed
+    def backward(self, *batch: Tensor) -> Tensor:
+        loss, _ = self.loss(*batch)
+        loss.backward()  # reaches V through Algorithm 2
+        return loss.detach()
+
     def update(self, batch: Batch) -> None:
         self.online.train()
-        loss, _ = self.loss(batch)
         self.optimizer.zero_grad()
-        loss.backward()  # reaches V through Algorithm 2
+        self.backward(*map(self.tensor, batch))
         self.optimizer.step()
         self.online.eval()
 
@@ -223,7 +247,7 @@ class Agent:
     @torch.no_grad()
     def statistics(self, batch: Batch) -> dict[str, float]:
         """On a batch: the loss, Section 5.4's activation statistics, and layer -2's spectrum."""
-        loss, q = self.loss(batch)
+        loss, q = self.loss(*map(self.tensor, batch))
         activation = self.online.features(self.tensor(batch[0]))
         layer = self.online.hidden
         W: Tensor = layer.weight
@@ -488,7 +512,7 @@ def resolve(args: Args) -> Args:
 # Flags, folder and checkpoint. From here on, the three scripts are the same to the letter.
 FORMAT_VERSION = 3  # of args.json, checkpoint.pt and model.pt
 MAY_CHANGE = {"run_dir", "resume", "device", "threads", "track", "total_timesteps", "capture_video"}
-MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes"}
+MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes", "compile"}
 # Members that no checkpoint holds: a copy of --device, oni.py's and an RNN's caches, and hooks.
 UNSAVED = {"device", "_held_at", "_flat_weight_refs", *(x for x in dir(nn.Module()) if "hook" in x)}
 VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the first on the path wins
@@ -563,9 +587,12 @@ def prepare(args: Args, game: Game) -> Args:
         print(f"The GPU cannot be used: its driver may be too old for CUDA {torch.version.cuda}")
     if device not in ("auto", *devices):
         raise Stop(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
+    if args.compile and (device == "cpu" or not usable):
+        raise Stop("--compile needs CUDA, and this run would be on the CPU")
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.set_num_threads(args.threads)
+    torch.autograd.set_multithreading_enabled(False)  # with one GPU, a second thread only delays
     torch.backends.cudnn.deterministic, torch.backends.cuda.matmul.allow_tf32 = True, False
     folder = Path(args.run_dir or choose_folder(args)).expanduser()
     return replace(args, device=devices[0] if device == "auto" else device, run_dir=str(folder))
@@ -721,6 +748,7 @@ class Run:
                 unfinished = self.start(closing)
                 yield self
                 if unfinished:
+                    self.parts()["agent"].online.zero_grad()  # a graph may have reused their memory
                     self.save("model.pt", weights=self.parts()["agent"].online.cpu().state_dict())
         except filelock.Timeout as error:
             raise Stop(f"{self.folder} is in use: a live run holds {error.lock_file}") from None
@@ -822,6 +850,7 @@ class Run:
         state_of(agent := self.parts()["agent"], "", pieces := dict[str, Any]())
         tensors = [x for x in pieces.values() if isinstance(x, Tensor) and not x.is_leaf]
         memo: Any = {id(x): x.detach().clone() for x in tensors}  # deepcopy would refuse these
+        memo[id(agent.args)] = replace(agent.args, compile=False)  # graphs are for training's sizes
         memo[id(self)] = mute = copy.copy(self)  # if the agent holds the run, its copy gets this
         mute.ends, mute.losses = defaultdict(lambda: sys.maxsize), {}  # all is logged already
         python_state, numpy_state = python_random.getstate(), np.random.get_state()

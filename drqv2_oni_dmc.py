@@ -75,6 +75,8 @@ class Args:
     """a label to put before the name of the run's folder"""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is CUDA where there is one"""
+    compile: bool = False
+    """act and learn through CUDA graphs, which is faster; needs CUDA"""
     threads: Annotated[int, 1, 8192] = int(os.getenv("OMP_NUM_THREADS", "").split(",")[0] or 1)
     """CPU threads, by default OMP_NUM_THREADS or 1; another count rounds differently"""
     track: bool = False
@@ -227,9 +229,16 @@ class Networks(nn.Module):
 Batch = tuple[np.ndarray, ...]  # obs, action, n-step return, obs n steps later, discount
 
 
+def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
+    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph.
+    torch.compile records them again if any Python value that the method reads has changed."""
+    compiled = cache(lambda: torch.compile(method, backend="cudagraphs"))
+    return lambda agent, *inputs: (compiled() if agent.args.compile else method)(agent, *inputs)
+
+
 class Agent:
     def __init__(self, args: Args, frame_shape: tuple[int, ...], action_dim: int) -> None:
-        self.args = args
+        self.args, self.action_dim = args, action_dim
         self.online = Networks(args, frame_shape, action_dim)
         self.online.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.online.eval()  # only `update` is in training mode, for edits such as dropout
@@ -241,49 +250,60 @@ class Agent:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.args.device, non_blocking=True)
 
-    def augment(self, obs: Tensor, rng: np.random.Generator) -> Tensor:
-        """Shift each observation by whole pixels, and fill the gap by repeating its edge."""
-        shift = rng.integers(-PAD, PAD + 1, size=(2, len(obs), 1))
-        rows, columns = self.tensor(np.clip(np.arange(SIDE) + shift, 0, SIDE - 1))
+    def noise(self, n: int, stddev: float, clip: float, rng: np.random.Generator) -> Tensor:
+        """Gaussian, for n actions."""
+        noise = stddev * rng.standard_normal((n, self.action_dim), np.float32)
+        return self.tensor(noise.clip(-clip, clip))
+
+    def draw(self, n: int, stddev: float, rng: np.random.Generator) -> tuple[Tensor, ...]:
+        """All that is random in an update of n transitions: the images' shifts, in whole pixels,
+        and the action noise of the critics' loss and of the actor's."""
+        shifts = rng.integers(-PAD, PAD + 1, size=(2, 2, n, 1))  # obs or next_obs; down or across
+        critic_noise = self.noise(n, stddev, self.args.stddev_clip, rng)
+        actor_noise = self.noise(n, stddev, self.args.stddev_clip, rng)
+        return self.tensor(shifts), critic_noise, actor_noise
+
+    def augment(self, obs: Tensor, shift: Tensor) -> Tensor:
+        """Shift each observation, and fill the gap by repeating its edge."""
+        rows, columns = (torch.arange(SIDE, device=obs.device) + shift).clamp(0, SIDE - 1)
         each = torch.arange(len(obs), device=obs.device)[:, None, None]
         shifted = obs.flatten(1, 2)[each, :, rows[:, :, None], columns[:, None, :]]
         return shifted.permute(0, 3, 1, 2)  # indexing put the channels last
 
-    def policy(
-        self, encoded: Tensor, stddev: float, clip: float, rng: np.random.Generator
-    ) -> Tensor:
-        """The actor's action with Gaussian noise, kept just inside [-1, 1]."""
-        mean = self.online.actor(encoded)
-        noise = stddev * rng.standard_normal(mean.shape, np.float32)
-        action = mean + self.tensor(noise.clip(-clip, clip))
+    def policy(self, encoded: Tensor, noise: Tensor) -> Tensor:
+        """The actor's action with this noise, kept just inside [-1, 1]."""
+        action = self.online.actor(encoded) + noise
         clamped = action.detach().clamp(-1 + 1e-6, 1 - 1e-6)
         return clamped + (action - action.detach())  # the gradient passes straight through
 
-    @torch.inference_mode()
+    @graphed
+    def choose(self, obs: Tensor, noise: Tensor) -> Tensor:
+        return self.policy(self.online.encoder(obs.flatten(1, 2)), noise)
+
+    @torch.no_grad()  # a graph recorded under inference_mode breaks later ones: pytorch #135892
     def act(self, obs: np.ndarray, stddev: float, rng: np.random.Generator) -> np.ndarray:
         """An action for each observation of a batch. Here the noise is not clipped."""
-        encoded = self.online.encoder(self.tensor(obs).flatten(1, 2))
-        return self.policy(encoded, stddev, np.inf, rng).cpu().numpy()
+        noise = self.noise(len(obs), stddev, np.inf, rng)
+        return self.choose(self.tensor(obs), noise).cpu().numpy()
 
-    def critic_loss(
-        self, batch: Batch, stddev: float, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    @graphed
+    def critic_loss(self, shifts: Tensor, noise: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 9, summed over both critics; and the encoded observations. The target spans n steps,
         and takes the lower target critic at the online actor's noisy action."""
-        obs, action, n_step_return, next_obs, discount = map(self.tensor, batch)
-        encoded = self.online.encoder(self.augment(obs, rng))
+        obs, action, n_step_return, next_obs, discount = batch
+        encoded = self.online.encoder(self.augment(obs, shifts[0]))
         with torch.no_grad():
-            next_encoded = self.online.encoder(self.augment(next_obs, rng))
-            next_action = self.policy(next_encoded, stddev, self.args.stddev_clip, rng)
+            next_encoded = self.online.encoder(self.augment(next_obs, shifts[1]))
+            next_action = self.policy(next_encoded, noise)
             next_value = torch.minimum(*self.target(next_encoded, next_action))
             td_target = n_step_return + discount * next_value
         q1, q2 = self.online.critic(encoded, action)
         return F.mse_loss(q1, td_target) + F.mse_loss(q2, td_target), encoded.detach()
 
-    def actor_loss(self, encoded: Tensor, stddev: float, rng: np.random.Generator) -> Tensor:
+    @graphed
+    def actor_loss(self, encoded: Tensor, noise: Tensor) -> Tensor:
         """Its gradient is minus Eq. 10, with the lower of the two critics at a noisy action."""
-        action = self.policy(encoded, stddev, self.args.stddev_clip, rng)
-        return -torch.minimum(*self.online.critic(encoded, action)).mean()
+        return -torch.minimum(*self.online.critic(encoded, self.policy(encoded, noise))).mean()
 
     def descend(self, loss: Tensor, networks: nn.Module) -> None:
         """One step of these networks alone: Adam skips a parameter that has no gradient."""
@@ -293,9 +313,11 @@ class Agent:
 
     def update(self, batch: Batch, stddev: float, rng: np.random.Generator) -> None:
         self.online.train()
-        loss, encoded = self.critic_loss(batch, stddev, rng)
+        shifts, critic_noise, actor_noise = self.draw(len(batch[0]), stddev, rng)
+        loss, encoded = self.critic_loss(shifts, critic_noise, *map(self.tensor, batch))
+        encoded = encoded.clone()  # a graph's outputs last only until the next graph runs
         self.descend(loss, self.online)  # it reaches all but the actor, and V by Algorithm 2
-        self.descend(self.actor_loss(encoded, stddev, rng), self.online.actor)
+        self.descend(self.actor_loss(encoded, actor_noise), self.online.actor)
         self.online.eval()
         self.update_target()
 
@@ -309,7 +331,8 @@ class Agent:
     @torch.no_grad()
     def statistics(self, batch: Batch, stddev: float, rng: np.random.Generator) -> dict[str, float]:
         """On a batch: the losses, and Q_1's activation statistics and spectrum at layer -2."""
-        loss, encoded = self.critic_loss(batch, stddev, rng)
+        shifts, critic_noise, actor_noise = self.draw(len(batch[0]), stddev, rng)
+        loss, encoded = self.critic_loss(shifts, critic_noise, *map(self.tensor, batch))
         critic = self.online.critic
         activation = critic.q1.features(critic.inputs(encoded, self.tensor(batch[1])))
         layer = critic.q1.hidden
@@ -319,7 +342,7 @@ class Agent:
         singular = torch.linalg.svdvals(W.nan_to_num().T)  # a NaN is for the loss to report
         return {
             "losses/critic_loss": loss.item(),
-            "losses/actor_loss": self.actor_loss(encoded, stddev, rng).item(),
+            "losses/actor_loss": self.actor_loss(encoded, actor_noise).item(),
             "losses/q_values": critic.q1.output(activation).mean().item(),
             "diagnostics/activation_mean_l1": activation.mean(dim=0).norm(1).item(),
             "diagnostics/activation_var_l1": activation.var(dim=0).norm(1).item(),
@@ -634,7 +657,7 @@ def renderer() -> str:
 # Flags, folder and checkpoint. From here on, the three scripts are the same to the letter.
 FORMAT_VERSION = 3  # of args.json, checkpoint.pt and model.pt
 MAY_CHANGE = {"run_dir", "resume", "device", "threads", "track", "total_timesteps", "capture_video"}
-MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes"}
+MAY_CHANGE |= {"checkpoint_frequency", "eval_frequency", "eval_steps", "eval_episodes", "compile"}
 # Members that no checkpoint holds: a copy of --device, oni.py's and an RNN's caches, and hooks.
 UNSAVED = {"device", "_held_at", "_flat_weight_refs", *(x for x in dir(nn.Module()) if "hook" in x)}
 VERSIONS = {x.name: x.version for x in reversed([*distributions()])}  # the first on the path wins
@@ -709,9 +732,12 @@ def prepare(args: Args, game: Game) -> Args:
         print(f"The GPU cannot be used: its driver may be too old for CUDA {torch.version.cuda}")
     if device not in ("auto", *devices):
         raise Stop(f"--device {args.device!r} is not available; choose from {', '.join(devices)}")
+    if args.compile and (device == "cpu" or not usable):
+        raise Stop("--compile needs CUDA, and this run would be on the CPU")
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.set_num_threads(args.threads)
+    torch.autograd.set_multithreading_enabled(False)  # with one GPU, a second thread only delays
     torch.backends.cudnn.deterministic, torch.backends.cuda.matmul.allow_tf32 = True, False
     folder = Path(args.run_dir or choose_folder(args)).expanduser()
     return replace(args, device=devices[0] if device == "auto" else device, run_dir=str(folder))
@@ -867,6 +893,7 @@ class Run:
                 unfinished = self.start(closing)
                 yield self
                 if unfinished:
+                    self.parts()["agent"].online.zero_grad()  # a graph may have reused their memory
                     self.save("model.pt", weights=self.parts()["agent"].online.cpu().state_dict())
         except filelock.Timeout as error:
             raise Stop(f"{self.folder} is in use: a live run holds {error.lock_file}") from None
@@ -968,6 +995,7 @@ class Run:
         state_of(agent := self.parts()["agent"], "", pieces := dict[str, Any]())
         tensors = [x for x in pieces.values() if isinstance(x, Tensor) and not x.is_leaf]
         memo: Any = {id(x): x.detach().clone() for x in tensors}  # deepcopy would refuse these
+        memo[id(agent.args)] = replace(agent.args, compile=False)  # graphs are for training's sizes
         memo[id(self)] = mute = copy.copy(self)  # if the agent holds the run, its copy gets this
         mute.ends, mute.losses = defaultdict(lambda: sys.maxsize), {}  # all is logged already
         python_state, numpy_state = python_random.getstate(), np.random.get_state()

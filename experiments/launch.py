@@ -63,13 +63,14 @@ def slurm_options(options: Options, todo: list[Job]) -> dict[str, Any]:
     theirs = {name.replace("-", "_"): value or True for name, _, value in pairs}
     kinds = {re.sub("_per_.*", "", name) for name in theirs}
     kinds |= {"gpus"} if "gpu" in str(theirs.get("gres")) else set()
-    device, is_light = todo[0].device, todo[0].args["env_id"].startswith("MinAtar")
+    device, args = todo[0].device, todo[0].args
+    is_light = args["env_id"].startswith("MinAtar") and not args.get("compile")
     gpus = not is_light if device == "auto" else device != "cpu"
     ours = {
         "job_name": f"oni-{Path(options.name).stem}",
         **{name: getattr(options, name) for name in SBATCH_NAMES},
         "gpus_per_node": int(gpus) if options.gpus is None else options.gpus,
-        "cpus_per_task": options.cpus or max(2, todo[0].args["threads"]),
+        "cpus_per_task": options.cpus or max(2, args["threads"]),
         "mem": f"{options.mem_gb or math.ceil(max(job.replay_bytes for job in todo) / 1e9) + 8}G",
         "time": options.minutes or 24 * 60,
         "requeue": True,

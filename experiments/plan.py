@@ -48,7 +48,7 @@ class Options:
     qos: str | None = None
     constraint: str | None = None
     gpus: int | None = None
-    """by default one, but none on the CPU, or for MinAtar without --device cuda"""
+    """by default one, but none on the CPU, or for MinAtar without --device cuda or --compile"""
     cpus: int | None = None
     """by default two, or --threads"""
     mem_gb: int | None = None

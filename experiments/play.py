@@ -69,6 +69,8 @@ def settings(script: Any, stored: dict[str, Any], flags: list[str]) -> Any:
     if fixed := [x for x in typed if not re.fullmatch("seed|device|max_episode_steps|eval_.*", x)]:
         sys.exit(f"--{fixed[0].replace('_', '-')} cannot change how a trained agent plays")
     here = {"device": "cpu", "threads": given.threads, "track": False}
+    if "compile" in stored:  # a script from an earlier release lacks the flag
+        here["compile"] = False
     return script.resolve(script.Args(**stored | here | {x: getattr(given, x) for x in typed}))
 
 

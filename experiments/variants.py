@@ -13,8 +13,9 @@ import pandas as pd
 
 from experiments import games, scripts
 
+# The flags that make no variant.
 BOOKKEEPING = {"env_id", "seed", "total_timesteps", "run_dir", "resume", "device", "threads"}
-BOOKKEEPING |= {"track", "checkpoint_frequency", "capture_video"}  # flags that make no variant
+BOOKKEEPING |= {"compile", "track", "checkpoint_frequency", "capture_video"}
 VARIANT = ["source", "agent", "settings", "code"]  # the columns that tell variants apart
 ONI = re.compile(r"oni(-[-\d]+)_T(\d+)")
 

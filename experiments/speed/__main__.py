@@ -1,7 +1,7 @@
 """Measure the speed and memory that docs/speed.md reports, and print them as Markdown tables.
 
     python -m experiments.speed training --script atari
-    python -m experiments.speed layers --device cuda
+    python -m experiments.speed training --script dmc --device cuda
     python -m experiments.speed evaluation runs/*
 
 Contenders run on one thread of one process and take turns, after a warm-up. A ratio is taken within
@@ -35,10 +35,9 @@ import oni
 from experiments.speed import baselines
 
 SHAPES = [(128, 1024, 32, 1), (512, 3136, 32, 2), (1024, 1024, 256, 2)]  # d_o, d_i, batch, T
-TURN = 400  # training steps in a turn
-ATARI_TURN = 16
-SCRIPTS: dict[str, Any] = {"minatar": dqn, "atari": atari}
-Script = Literal["minatar", "atari"]
+TURNS = {"minatar": 400, "atari": 16, "dmc": 4}  # training steps in a turn
+SCRIPTS: dict[str, Any] = {"minatar": dqn, "atari": atari, "dmc": drq}
+Script = Literal["minatar", "atari", "dmc"]
 
 
 def race(
@@ -82,8 +81,10 @@ class Trainer:
 
     def __init__(self, args: Any) -> None:
         script, self.rng = sys.modules[type(args).__module__], np.random.default_rng(0)
-        self.args = args = script.resolve(args)
+        args = script.resolve(replace(args, threads=1))
         self.game = game = script.Game(args, 0)
+        self.args = args = script.prepare(args, game)  # torch as the script sets it up
+        self.noise = (0.5, self.rng) if script is drq else ()  # further arguments of `update`
         torch.manual_seed(0)
         if script is drq:
             self.agent = script.Agent(args, game.frame_shape, game.action_dim)
@@ -103,34 +104,68 @@ class Trainer:
             self.replay.add(action, reward, self.game.obs[-1], terminated)
 
     def update(self) -> None:
-        noise = (0.5, self.rng) if isinstance(self.agent, drq.Agent) else ()
-        self.agent.update(self.replay.sample(self.args.batch_size, self.rng), *noise)
+        self.agent.update(self.replay.sample(self.args.batch_size, self.rng), *self.noise)
 
     def train(self, steps: int) -> None:
         for _ in range(steps // self.args.train_frequency):
             self.act(self.args.train_frequency)
             self.update()
 
+    def parts(self, rounds: int) -> list[str]:
+        """Median milliseconds of each part of a step, repeated on its own."""
+        sample = partial(self.replay.sample, self.args.batch_size, self.rng)
+        choose = partial(self.agent.act, self.game.obs[None], 0, self.rng)
+        [action] = choose()
+
+        def play() -> None:
+            if self.game.over:
+                self.game.reset()
+            self.game.step(action)
+
+        learn = partial(self.agent.update, sample(), *self.noise)
+        seconds = [race({"": part}, rounds)[""] for part in (choose, play, sample, learn)]
+        return [f"{1e3 * np.median(s):.2f}" for s in seconds]
+
 
 def training(
-    env_id: str = "asterix", device: str = "cpu", rounds: int = 15, script: Script = "minatar"
+    env_id: str | None = None,
+    device: str = "cpu",
+    rounds: int = 15,
+    script: Script = "minatar",
+    turn: int | None = None,
 ) -> None:
-    """Training steps per second at Table 1's settings and final exploration rate."""
-    turn = TURN if script == "minatar" else ATARI_TURN
-    args = SCRIPTS[script].Args(env_id, device=use(device), learning_starts=turn, start_e=0.01)
-    ours, plain, textbook = Trainer(args), Trainer(replace(args, oni=False)), Trainer(args)
-    baselines.make_textbook(textbook.agent, textbook.args, textbook.game)
-    peer = baselines.make_peer(textbook.args)
+    """Training steps per second at the paper's settings, and the time of each part of a step."""
+    turn, args = turn or TURNS[script], SCRIPTS[script].Args(device=use(device))
+    args.env_id = env_id or args.env_id
+    if script == "dmc":
+        args.buffer_size = 10_000
+    else:
+        args.learning_starts, args.start_e = turn, 0.01
+    trainers = {"ONI": Trainer(args), "`--no-oni`": Trainer(replace(args, oni=False))}
+    if device != "cpu":
+        trainers["ONI, `--compile`"] = Trainer(replace(args, compile=True))
+        trainers["`--no-oni --compile`"] = Trainer(replace(args, oni=False, compile=True))
+        trainers["ONI without caching"] = uncached = Trainer(args)
+        oni.release(uncached.agent.online)
+        oni.release(uncached.agent.target)
+    trainers["Textbook ONI"] = textbook = Trainer(args)
     work: dict[str, Callable[[], object]] = {
-        "ONI": partial(ours.train, turn),
-        "`--no-oni`": partial(plain.train, turn),
-        "Textbook ONI": partial(textbook.train, turn),
-        "Stable-Baselines3, no ONI": partial(peer.learn, turn, reset_num_timesteps=False),
+        name: partial(trainer.train, turn) for name, trainer in trainers.items()
     }
+    if script == "dmc":
+        baselines.make_textbook_drq(textbook.agent, textbook.args)
+    else:
+        baselines.make_textbook(textbook.agent, textbook.args, textbook.game)
+        peer = baselines.make_peer(textbook.args)
+        work["Stable-Baselines3, no ONI"] = partial(peer.learn, turn, reset_num_timesteps=False)
     seconds = race(work, rounds)
     table(
         ["Agent", "Steps per second", "ONI's speed over this"],
         ([name, spread(turn / s, 0), spread(s / seconds["ONI"])] for name, s in seconds.items()),
+    )
+    table(
+        ["Agent", "Action, ms", "Game, ms", "Sampling, ms", "Update, ms"],
+        ([name, *trainer.parts(rounds)] for name, trainer in trainers.items()),
     )
 
 
