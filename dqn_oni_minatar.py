@@ -176,14 +176,14 @@ Batch = tuple[np.ndarray, ...]  # obs, action, reward, next_obs, terminated
 
 
 def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
-    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph.
-    torch.compile records them again if any Python value that the method reads has changed."""
+    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph."""
 
-    @cache
-    def compiled() -> Callable[..., Any]:
-        torch._dynamo.config.trace_autograd_ops = True  # so that a graph can hold `backward`
-        return torch.compile(method, backend="cudagraphs")
+    def record(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+        launch: Any = torch._dynamo.lookup_backend("cudagraphs")(graph, examples)
+        return lambda *inputs: [x.clone() for x in launch(*inputs)]  # a launch overwrites the last
 
+    # If a Python number that the method reads has changed, dynamic=False records it again.
+    compiled = cache(lambda: torch.compile(method, backend=record, dynamic=False))
     return lambda agent, *inputs: (compiled() if agent.args.compile else method)(agent, *inputs)
 
 
@@ -218,6 +218,7 @@ class Agent:
             actions[i] = int(rng.integers(self.num_actions))
         return actions
 
+    @graphed
     def loss(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 8, and the Q(s, a) in it. A time limit is no termination: it bootstraps."""
         obs, action, reward, next_obs, terminated = batch
@@ -227,16 +228,11 @@ class Agent:
         q = self.online(obs).gather(1, action[:, None])[:, 0]
         return F.mse_loss(q, td_target), q
 
-    @graphed
-    def backward(self, *batch: Tensor) -> Tensor:
-        loss, _ = self.loss(*batch)
-        loss.backward()  # reaches V through Algorithm 2
-        return loss.detach()
-
     def update(self, batch: Batch) -> None:
         self.online.train()
+        loss, _ = self.loss(*map(self.tensor, batch))
         self.optimizer.zero_grad()
-        self.backward(*map(self.tensor, batch))
+        loss.backward()  # reaches V through Algorithm 2
         self.optimizer.step()
         self.online.eval()
 
@@ -555,7 +551,6 @@ def prepare(args: Args, game: Game) -> Args:
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.set_num_threads(args.threads)
-    torch.autograd.set_multithreading_enabled(False)  # with one GPU, a second thread only delays
     torch.backends.cudnn.deterministic, torch.backends.cuda.matmul.allow_tf32 = True, False
     folder = Path(args.run_dir or choose_folder(args)).expanduser()
     return replace(args, device=devices[0] if device == "auto" else device, run_dir=str(folder))

@@ -230,9 +230,14 @@ Batch = tuple[np.ndarray, ...]  # obs, action, n-step return, obs n steps later,
 
 
 def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
-    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph.
-    torch.compile records them again if any Python value that the method reads has changed."""
-    compiled = cache(lambda: torch.compile(method, backend="cudagraphs"))
+    """With --compile, the method's kernels are recorded, and then launched as one CUDA graph."""
+
+    def record(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+        launch: Any = torch._dynamo.lookup_backend("cudagraphs")(graph, examples)
+        return lambda *inputs: [x.clone() for x in launch(*inputs)]  # a launch overwrites the last
+
+    # If a Python number that the method reads has changed, dynamic=False records it again.
+    compiled = cache(lambda: torch.compile(method, backend=record, dynamic=False))
     return lambda agent, *inputs: (compiled() if agent.args.compile else method)(agent, *inputs)
 
 
@@ -315,7 +320,6 @@ class Agent:
         self.online.train()
         shifts, critic_noise, actor_noise = self.draw(len(batch[0]), stddev, rng)
         loss, encoded = self.critic_loss(shifts, critic_noise, *map(self.tensor, batch))
-        encoded = encoded.clone()  # a graph's outputs last only until the next graph runs
         self.descend(loss, self.online)  # it reaches all but the actor, and V by Algorithm 2
         self.descend(self.actor_loss(encoded, actor_noise), self.online.actor)
         self.online.eval()
@@ -737,7 +741,6 @@ def prepare(args: Args, game: Game) -> Args:
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     torch.set_num_threads(args.threads)
-    torch.autograd.set_multithreading_enabled(False)  # with one GPU, a second thread only delays
     torch.backends.cudnn.deterministic, torch.backends.cuda.matmul.allow_tf32 = True, False
     folder = Path(args.run_dir or choose_folder(args)).expanduser()
     return replace(args, device=devices[0] if device == "auto" else device, run_dir=str(folder))

@@ -132,10 +132,10 @@ def test_the_benchmarks_textbook_is_the_same_agent():
     baselines.make_textbook_drq(textbook, drq.Args(device="cpu", **SMALL))
     for each in (agent, textbook):
         each.update(make_batch(), 0.4, np.random.default_rng(0))
-    losses = [
-        a.critic_loss(make_batch(1), 0.4, np.random.default_rng(1)) for a in (agent, textbook)
-    ]
-    assert losses[0][0].item() == pytest.approx(losses[1][0].item(), rel=1e-2)
+    ours, theirs = (
+        a.statistics(make_batch(1), 0.4, np.random.default_rng(1)) for a in (agent, textbook)
+    )
+    assert ours["losses/critic_loss"] == pytest.approx(theirs["losses/critic_loss"], rel=1e-2)
 
 
 def test_the_networks_are_figure_2_from_the_baselines_initial_weights():
@@ -161,7 +161,9 @@ def test_an_augmented_image_is_a_whole_pixel_shift_of_the_padded_one():
     obs = make_batch(n=1)[0]
     padded = np.pad(obs.reshape(9, 84, 84), [(0, 0), (4, 4), (4, 4)], mode="edge")
     crops = {padded[:, i : i + 84, j : j + 84].tobytes() for i in range(9) for j in range(9)}
-    shifted = make_agent().augment(torch.from_numpy(obs.repeat(1200, 0)), np.random.default_rng(0))
+    agent = make_agent()
+    shifts, _, _ = agent.draw(1200, 0.4, np.random.default_rng(0))
+    shifted = agent.augment(torch.from_numpy(obs.repeat(1200, 0)), shifts[0])
     assert {image.numpy().tobytes() for image in shifted} == crops
 
 
@@ -210,4 +212,4 @@ def test_an_update_takes_frames_as_bytes(monkeypatch):
     tensor = agent.tensor
     monkeypatch.setattr(agent, "tensor", lambda array: sent.append(array) or tensor(array))
     agent.update(make_batch(), 0.4, np.random.default_rng(0))
-    assert [array.dtype for array in sent if array.ndim > 3] == [np.uint8] * 2
+    assert [array.dtype for array in sent if array.ndim == 5] == [np.uint8] * 2

@@ -53,7 +53,8 @@ def test_double_dqn_values_the_online_networks_action():
         network.output.weight.data.zero_()
         network.output.bias.data = torch.tensor(q)
     obs = np.zeros((1, 4, 4, 10, 10), np.uint8)
-    loss, _ = agent.loss((obs, np.array([0]), np.float32([1]), obs, np.array([False])))
+    batch = obs, np.array([0]), np.float32([1]), obs, np.array([False])
+    loss, _ = agent.loss(*map(agent.tensor, batch))
     assert loss.item() == (1 + 0.5 * 6) ** 2
     assert_safe(script, double=True)
 
@@ -126,7 +127,7 @@ EDITS = {
         (HIDDEN, "return self.norm(self.hidden(x)).relu()"),
     ],
     "dropout": [(HIDDEN, "return F.dropout(self.hidden(x).relu(), 0.2, self.training)")],
-    "noise in acting": [(".argmax(dim=1).tolist()", ".softmax(1).multinomial(1)[:, 0].tolist()")],
+    "noise in acting": [("(obs).argmax(dim=1)", "(obs).softmax(1).multinomial(1)[:, 0]")],
     "global generators": [
         after("import os", "import random"),
         ("rng.random() < epsilon", "random.random() < epsilon"),

@@ -283,7 +283,13 @@ def test_the_commands_run_where_the_output_is_a_notebooks(finished, monkeypatch)
 
 @pytest.mark.parametrize(
     "words, gpus",
-    [("minatar", None), ("minatar --device cuda", 1), ("atari", 1), ("atari --device CPU", None)],
+    [
+        ("minatar", None),
+        ("minatar --compile", 1),
+        ("minatar --device cuda", 1),
+        ("atari", 1),
+        ("atari --device CPU", None),
+    ],
 )
 def test_slurm_is_asked_for_a_gpu_where_the_runs_use_one(words, gpus):
     options, flags = parse(*words.split(), "--slurm", "--games", "asterix")

@@ -36,7 +36,7 @@ def test_the_score_is_the_stored_networks(finished, capsys):
 
 @pytest.mark.parametrize("draw", ["random.randrange(6)", "np.random.randint(6)"])
 def test_the_seed_decides_what_an_edit_draws_from_a_global_generator(finished, draw):
-    drawn = ".argmax(dim=1).tolist()", f".argmax(dim=1).mul(0).add({draw}).tolist()"
+    drawn = "(obs).argmax(dim=1)", f"(obs).argmax(dim=1).mul(0).add({draw})"
     mine = edited(("import os\n", "import os\nimport random\n"), drawn)
     first, second = (
         scores(finished, "--eval-steps", "2k", script=Path(mine.__file__)) for _ in "12"
@@ -184,7 +184,7 @@ ACTING_BY_MORE = {
     "a counter on the agent": [
         COUNT,
         COUNTER,
-        (".argmax(dim=1).tolist()", ".argmax(dim=1).add(self.updates > 0).remainder(6).tolist()"),
+        ("(obs).argmax(dim=1)", "(obs).argmax(dim=1).add(self.updates > 0).remainder(6)"),
     ],
 }
 

@@ -208,7 +208,10 @@ def test_an_agent_logs_from_its_update_and_its_copy_logs_nothing(held, log):
                 "        for step in run.steps",
                 f"        agent.{held}\n        for step in run.steps",
             ),
-            after("        loss, q = self.loss(batch)", f'        self.{log}({{"copy": 1}})'),
+            after(
+                "        loss, q = self.loss(*map(self.tensor, batch))",
+                f'        self.{log}({{"copy": 1}})',
+            ),
             in_update(
                 f'self.{log}({{"losses/own": loss.detach()}}); self.{log}({{"losses/own": 0}})'
             ),
