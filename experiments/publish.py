@@ -105,6 +105,18 @@ def breakout(table: pd.DataFrame) -> pd.DataFrame:
     return lines.reset_index(names="Frames")
 
 
+def dmc(table: pd.DataFrame) -> pd.DataFrame:
+    """Our runs of DrQ-v2, beside the median and the range of its authors' seeds."""
+    parts, at = [grid.PLAIN, grid.ONI[2]], ["env_id", "frames"]
+    rows = grid.cast(table[table.tag == RETURN], ["cartpole-balance-sparse", "hopper-hop"], parts)
+    ours = rows.pivot_table("value", at, "part").map("{:,.0f}".format)
+    seeds = load(ROOT / "experiments/results/drqv2.csv").groupby(at).value
+    theirs = seeds.agg(lambda x: f"{x.median():,.0f} ({x.min():,.0f} to {x.max():,.0f})")
+    columns = {x.label: ours[x.name] for x in parts} | {"Published, plain": theirs}
+    lines = pd.DataFrame(columns, ours.index).fillna("").rename("{:,}".format, level="frames")
+    return lines.reset_index(names=["Task", "Frames"])
+
+
 def training(_: pd.DataFrame) -> pd.DataFrame:
     """On Breakout: the mean over seeds, and from the lowest to the highest."""
 
@@ -128,7 +140,7 @@ def training(_: pd.DataFrame) -> pd.DataFrame:
     return cells.reset_index()
 
 
-TABLES = {x.__name__: x for x in (asterix, trend, invaders, activations, breakout, training)}
+TABLES = {x.__name__: x for x in (asterix, trend, invaders, activations, breakout, dmc, training)}
 
 
 def publish(docs: Path = ROOT / "docs") -> None:
@@ -147,6 +159,7 @@ def publish(docs: Path = ROOT / "docs") -> None:
             lines = verdicts[verdicts.Claim.str.contains(pattern)].drop(columns="Figure")
             lines = lines.drop_duplicates()  # Figures 3 and 6 share one
             if "fails" in pattern:
+                lines = lines[~lines.Runs.str.contains("0 of 0 full")]  # too short to judge
                 lines = lines.rename(columns={"Difference": "Share of runs that failed"})
         else:
             lines = TABLES[name](ours)
