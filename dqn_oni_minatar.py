@@ -184,7 +184,11 @@ def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
 
     # If a Python number that the method reads has changed, dynamic=False records it again.
     compiled = cache(lambda: torch.compile(method, backend=record, dynamic=False))
-    return lambda agent, *inputs: (compiled() if agent.args.compile else method)(agent, *inputs)
+
+    def call(agent: "Agent", *inputs: Any, **named: Any) -> Any:
+        return (compiled() if agent.args.compile else method)(agent, *inputs, **named)
+
+    return call
 
 
 class Agent:

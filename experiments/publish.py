@@ -105,10 +105,11 @@ def breakout(table: pd.DataFrame) -> pd.DataFrame:
     return lines.reset_index(names="Frames")
 
 
-def dmc(table: pd.DataFrame) -> pd.DataFrame:
+def dmc(_: pd.DataFrame) -> pd.DataFrame:
     """Our runs of DrQ-v2, beside the median and the range of its authors' seeds."""
     parts, at = [grid.PLAIN, grid.ONI[2]], ["env_id", "frames"]
-    rows = grid.cast(table[table.tag == RETURN], ["cartpole-balance-sparse", "hopper-hop"], parts)
+    table = load(ROOT / "experiments/results/gpu")  # apart, as too short to be a reference
+    rows = grid.cast(table, ["cartpole-balance-sparse", "hopper-hop"], parts)
     ours = rows.pivot_table("value", at, "part").map("{:,.0f}".format)
     seeds = load(ROOT / "experiments/results/drqv2.csv").groupby(at).value
     theirs = seeds.agg(lambda x: f"{x.median():,.0f} ({x.min():,.0f} to {x.max():,.0f})")
@@ -159,7 +160,6 @@ def publish(docs: Path = ROOT / "docs") -> None:
             lines = verdicts[verdicts.Claim.str.contains(pattern)].drop(columns="Figure")
             lines = lines.drop_duplicates()  # Figures 3 and 6 share one
             if "fails" in pattern:
-                lines = lines[~lines.Runs.str.contains("0 of 0 full")]  # too short to judge
                 lines = lines.rename(columns={"Difference": "Share of runs that failed"})
         else:
             lines = TABLES[name](ours)

@@ -57,6 +57,16 @@ def test_a_compiled_agent_follows_changes_in_mid_run(device):
         assert compiled.act(batch[0], 0, rng) == eager.act(batch[0], 0, rng)
 
 
+def test_an_edit_can_give_the_loss_a_keyword():
+    script = edited(
+        ("def loss(self, *batch: Tensor)", "def loss(self, *batch: Tensor, weight=1)"),
+        ("F.mse_loss(q, td_target)", "weight * F.mse_loss(q, td_target)"),
+    )
+    agent = script.Agent(script.Args(device="cpu"), (4, 10, 10), 6)
+    batch = [*map(agent.tensor, make_batch())]
+    assert agent.loss(*batch, weight=2)[0] == 2 * agent.loss(*batch)[0] > 0
+
+
 @needs_cuda
 @pytest.mark.parametrize("script", SHORT, ids=lambda x: f"cuda-{x.__name__}")
 def test_a_compiled_run_has_the_eager_losses_resumes_and_plays(script, monkeypatch):

@@ -25,7 +25,7 @@ def test_the_published_page_is_drawn_from_the_committed_csvs():
     }
 
 
-@pytest.mark.parametrize("name", ["results", "results/full-length"])
+@pytest.mark.parametrize("name", ["results", "results/full-length", "results/gpu"])
 def test_every_published_run_has_its_commit_and_cpu(name):
     folder = ROOT / "experiments" / name
     with (folder / "provenance.tsv").open() as file:
