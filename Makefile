@@ -16,7 +16,7 @@ install: .venv/minatar
 	.venv/bin/python -m pip install -r experiments/requirements.txt
 
 test: .venv-dev/installed
-	.venv-dev/bin/python -m pytest -n auto --maxprocesses 4 -rsfE
+	.venv-dev/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -rsfE
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check

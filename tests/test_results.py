@@ -47,7 +47,7 @@ def test_a_published_model_plays_to_its_published_score(game, curves):
     runs = load(folder / curves).query("agent == 'oni-2_T1' and settings == '' and seed == 1")
     env_id = torch.load(path, weights_only=True)["args"]["env_id"]
     published = runs.set_index(["env_id", "frames"]).value[env_id, 5_000_000]
-    scores = play.play(play.Options(path), [])
+    scores = play.play(play.Options(path), ["--eval-steps", "40k"])
     # These are other games than the run's own, so both means have a sampling error.
     assert abs(np.mean(scores) - published) < 3 * np.sqrt(2) * stats.sem(scores) < published
 
