@@ -181,7 +181,7 @@ def graphed(method: Callable[..., Any]) -> Callable[..., Any]:
 
     def record(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
         launch: Any = torch._dynamo.lookup_backend("cudagraphs")(graph, examples)
-        return lambda *inputs: [x.clone() for x in launch(*inputs)]  # a launch overwrites the last
+        return lambda *inputs: [x.clone() for x in launch(*inputs)]  # the next launch overwrites x
 
     # If a Python number that the method reads has changed, dynamic=False records it again.
     compiled = cache(lambda: torch.compile(method, backend=record, dynamic=False))
