@@ -78,8 +78,12 @@ def activations(table: pd.DataFrame) -> pd.DataFrame:
     return growth(table, grid.ASTERIX, parts, [125_000, SHORT])
 
 
-def invaders(table: pd.DataFrame) -> pd.DataFrame:
-    return growth(table, grid.INVADERS, [grid.PLAIN, grid.ONI[1]], [125_000, SHORT, 5_000_000])
+def at_length(table: pd.DataFrame) -> pd.DataFrame:
+    """The activations of the full-length runs that kept them."""
+    games = {"Space Invaders": grid.INVADERS, "Seaquest": grid.SEAQUEST}
+    parts, at = [grid.PLAIN, grid.ONI[1]], [125_000, SHORT, 5_000_000]
+    lines = {name: growth(table, game, parts, at) for name, game in games.items()}
+    return pd.concat(lines, names=["Game"]).reset_index("Game")
 
 
 def growth(table: pd.DataFrame, game: str, parts: list[grid.Part], at: list[int]) -> pd.DataFrame:
@@ -141,7 +145,7 @@ def training(_: pd.DataFrame) -> pd.DataFrame:
     return cells.reset_index()
 
 
-TABLES = {x.__name__: x for x in (asterix, trend, invaders, activations, breakout, dmc, training)}
+TABLES = {x.__name__: x for x in (asterix, trend, at_length, activations, breakout, dmc, training)}
 
 
 def publish(docs: Path = ROOT / "docs") -> None:

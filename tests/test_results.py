@@ -25,7 +25,7 @@ def test_the_published_page_is_drawn_from_the_committed_csvs():
     }
 
 
-@pytest.mark.parametrize("name", ["results", "results/full-length", "results/gpu"])
+@pytest.mark.parametrize("name", ["results", "results/gpu"])
 def test_every_published_run_has_its_commit_and_cpu(name):
     folder = ROOT / "experiments" / name
     with (folder / "provenance.tsv").open() as file:
@@ -38,13 +38,11 @@ def test_every_published_run_has_its_commit_and_cpu(name):
     assert listed == set(ours[["env_id", "agent", "settings", "seed"]].itertuples(index=False))
 
 
-@pytest.mark.parametrize(
-    ("game", "curves"), [("space_invaders", "minatar.csv"), ("seaquest", "full-length")]
-)
-def test_a_published_model_plays_to_its_published_score(game, curves):
+@pytest.mark.parametrize("game", ["space_invaders", "seaquest"])
+def test_a_published_model_plays_to_its_published_score(game):
     folder = ROOT / "experiments/results"
     path = folder / "models" / f"{game}.pt"
-    runs = load(folder / curves).query("agent == 'oni-2_T1' and settings == '' and seed == 1")
+    runs = load(folder / "minatar.csv").query("agent == 'oni-2_T1' and seed == 1")
     env_id = torch.load(path, weights_only=True)["args"]["env_id"]
     published = runs.set_index(["env_id", "frames"]).value[env_id, 5_000_000]
     scores = play.play(play.Options(path), ["--eval-steps", "40k"])
