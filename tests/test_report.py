@@ -165,4 +165,4 @@ def test_what_has_no_run_is_one_line_and_no_figure_is_blank():
     text = page(ROOT / "experiments/results/minatar.csv")
     assert text.count("launch.py dmc`") == 1 and "launch.py minatar`" not in text
     drawn = {path.stem for path in Path("report").glob("*.png") if "game" not in path.stem}
-    assert drawn == {"all-minatar", "figure-3", "figure-5a", "figure-6"}
+    assert drawn == {"all-minatar", "figure-3", "figure-5a", "figure-6", "figure-11-right"}
